@@ -1,0 +1,1 @@
+"""The steps that touch the ledger and the destinations, and their Temporal definitions."""

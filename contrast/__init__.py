@@ -1,0 +1,1 @@
+"""Demonstrations and experiments, with the reference destination and the fault proxy."""

@@ -1,0 +1,56 @@
+"""How business facts become an effect id and a reference."""
+
+import hashlib
+import re
+import unicodedata
+from collections.abc import Mapping
+from datetime import date
+from enum import Enum
+from uuid import UUID
+
+import rfc8785
+from msgspec import Struct
+
+from onceward.core.errors import InvalidEffect, TooLarge
+from onceward.core.values import MAX_NAME, check_text, check_value
+
+REFERENCE = re.compile(r"ow_([0-9a-f]{32})(?:_([1-9][0-9]{0,8}))?")
+
+
+class Subject(Struct, frozen=True):
+    """What names an effect. It outlives the payload, so an erased effect is still recognised."""
+
+    effect_id: str
+    effect_type: str
+    scope: str
+    identity: dict[str, str]
+
+
+def clean_name(field: str, value: object) -> str:
+    """The one spelling of an identity value, a scope or any other name."""
+    if isinstance(value, Enum):
+        value = value.value
+    if isinstance(value, bool) or not isinstance(value, str | int | UUID | date):
+        found = "null" if value is None else type(value).__name__
+        raise InvalidEffect(field, f"must be text or an integer, not {found}")
+    if isinstance(value, int):
+        check_value(field, value)
+    text = unicodedata.normalize("NFC", check_text(field, str(value))).strip()
+    if not text:
+        raise InvalidEffect(field, "must not be empty")
+    if len(text) > MAX_NAME:
+        raise TooLarge(field, f"is longer than {MAX_NAME} characters")
+    return text
+
+
+def subject_of(effect_type: str, scope: object, identity: Mapping[str, object]) -> Subject:
+    scope = clean_name("scope", scope)
+    stable_ids = {field: clean_name(field, value) for field, value in identity.items()}
+    canonical = rfc8785.dumps(
+        {"effect_type": effect_type, "scope": scope, "stable_ids": stable_ids}
+    )
+    return Subject(hashlib.sha256(canonical).hexdigest(), effect_type, scope, stable_ids)
+
+
+def reference_of(effect_id: str, reopenings: int = 0) -> str:
+    return f"ow_{effect_id[:32]}" + (f"_{reopenings}" if reopenings else "")

@@ -1,0 +1,272 @@
+"""A caller's turn at an effect: admit the request, run the gate, and claim a send or say why not.
+
+Each public function here is the body of one ledger transaction.
+"""
+
+from typing import TypeAlias
+
+from msgspec import Struct
+
+from onceward.core import events, gate, outcome, steps
+from onceward.core.callers import Caller
+from onceward.core.controls import declared_restore
+from onceward.core.declaration import Declaration
+from onceward.core.draft import Draft
+from onceward.core.effects import EffectType, Intent
+from onceward.core.fold import HEARD, heard_key
+from onceward.core.identity import Subject
+from onceward.core.outcome import Outcome
+from onceward.core.record import Fate
+from onceward.core.states import IN_DOUBT, OPEN, Hold, State
+
+
+class Rules(Struct, frozen=True):
+    """What the host declared about one effect type and its destination."""
+
+    effect_type: EffectType
+    destination: str
+    declaration: Declaration
+
+
+class Claim(Struct, frozen=True):
+    """Once committed, the permission for exactly one send."""
+
+    subject: Subject
+    attempt: int
+    token: str
+    reference: str
+    payload: str
+    request_id: str
+
+
+class Lookup(Struct, frozen=True):
+    """A probe to make, of every reference that the effect has used."""
+
+    subject: Subject
+    began: float
+    reference: str
+    payloads: dict[str, str]
+    since: float
+
+
+class Rest(Struct, frozen=True):
+    """Nothing to do now. `delay` is None if time alone changes nothing."""
+
+    outcome: Outcome
+    delay: float | None = None
+
+
+Turn: TypeAlias = Claim | Lookup | Rest
+
+
+def request(
+    draft: Draft, rules: Rules, intent: Intent, caller: Caller, token: str, *, retried: bool
+) -> Turn:
+    """A turn for a caller that brings its own payload and stays until it has an answer."""
+    admitted = _admit(draft, rules, intent, caller)
+    if isinstance(admitted, Outcome):
+        return Rest(admitted)
+    return _advance(draft, rules, caller, admitted, token, retried, _variant(draft, intent))
+
+
+def accept(draft: Draft, rules: Rules, intent: Intent, caller: Caller) -> Outcome:
+    """Take a request on for a caller that may leave. `resume` will see it through."""
+    record, repeat = draft.record, draft.record.binding is not None
+    admitted = _admit(draft, rules, intent, caller)
+    if isinstance(admitted, Outcome):
+        return admitted
+    if not any(earlier.covers(caller) for earlier in record.accepted):
+        draft.emit(events.Accepted(caller))
+    if admitted.hold and not record.hold and record.state is State.PERSISTED:
+        draft.emit(events.Held(admitted.hold))
+    told = _outcome(draft, caller.request_id)
+    if repeat:
+        _tell(draft, caller, admitted, told, _variant(draft, intent))
+    return told
+
+
+def resume(draft: Draft, rules: Rules, token: str, *, retried: bool) -> Turn:
+    """A turn on behalf of the accepted requests."""
+    _expire(draft)
+    for caller in list(draft.record.accepted):
+        allowed = gate.permission(draft, rules.effect_type, caller)
+        last = caller == draft.record.accepted[-1]
+        if allowed.denial and draft.record.state is State.PERSISTED:
+            told = outcome.denied(draft.record, allowed.denial.evidence)
+            _tell(draft, caller, allowed, told, None)
+            if last:
+                return Rest(told)
+        elif last or not allowed.denial:
+            return _advance(draft, rules, caller, allowed, token, retried, None)
+    return Rest(_outcome(draft, ""))
+
+
+def observe(draft: Draft, rules: Rules) -> Lookup | Rest:
+    """A turn for the reconciler, which reads the destination and never sends."""
+    _expire(draft)
+    record, declared = draft.record, rules.declaration
+    step = steps.next_step(
+        record, declared, draft.now, restored_at=declared_restore(draft.standing)
+    )
+    if isinstance(step, steps.Probe):
+        return _lookup(draft)
+    until = None
+    if isinstance(step, steps.Wait):
+        until = step.until
+        if step.hold and step.hold.needs_person and step.hold is not record.hold:
+            draft.emit(events.Held(step.hold))
+    return Rest(_outcome(draft, ""), until and until - draft.now)
+
+
+def _admit(draft: Draft, rules: Rules, intent: Intent, caller: Caller) -> gate.Permission | Outcome:
+    """Bind a new effect's payload, and answer at once any request that can never lead to a send."""
+    record = draft.record
+    if not record.version:
+        draft.emit(events.Named(intent.subject, rules.destination))
+    _expire(draft)
+    allowed = gate.permission(draft, rules.effect_type, caller)
+    state, binding = record.state, record.binding
+    if binding and state is not State.CANCELLED and binding.material != intent.material:
+        differing = {field for field, _ in binding.material.items() ^ intent.material.items()}
+        told = outcome.conflict(record, tuple(sorted(differing)))
+    elif allowed.denial and state in (None, State.PERSISTED):
+        told = outcome.denied(record, allowed.denial.evidence)
+    else:
+        if binding is None and state is not State.CANCELLED:
+            draft.emit(events.Bound(draft.keep(intent.payload), intent.material))
+        if record.state in OPEN:
+            return allowed
+        told = _outcome(draft, caller.request_id)
+        sender = record.sender and record.sender.request_id
+        if caller.request_id == (record.proof.request_id if record.proof else sender):
+            return told  # The sender's own retry is not a repeat.
+    _tell(draft, caller, allowed, told, _variant(draft, intent))
+    return told
+
+
+def _advance(
+    draft: Draft,
+    rules: Rules,
+    caller: Caller,
+    allowed: gate.Permission,
+    token: str,
+    retried: bool,
+    variant: Intent | None,
+) -> Turn:
+    record, declared = draft.record, rules.declaration
+    step = steps.next_step(
+        record,
+        declared,
+        draft.now,
+        may_send=not (allowed.denial or allowed.hold),
+        retried=retried,
+        restored_at=declared_restore(draft.standing),
+    )
+    if isinstance(step, steps.Send):
+        return _claim(draft, declared, caller, allowed, token, step, variant)
+    if isinstance(step, steps.Probe):
+        return _lookup(draft)
+    wait = step if isinstance(step, steps.Wait) else steps.Wait(None)
+    hold, times = _hold(draft, rules, allowed, wait), [wait.until]
+    changed = hold is not None and hold is not record.hold
+    if hold and changed:
+        draft.emit(events.Held(hold))
+    told = _outcome(draft, caller.request_id)
+    refused = bool(allowed.denial or allowed.hold) and record.state is not State.DISPATCHED
+    own = caller in record.accepted or caller == record.sender
+    if refused or not own:
+        _tell(draft, caller, allowed, told, variant, again=changed and refused)
+    if hold is Hold.RATE_CAP and (cap := rules.effect_type.rate_cap):
+        times.append(draft.standing.recent_sends(rules.effect_type.name)[1] + cap.period)
+    if caller.authority and not allowed.denial:
+        times.append(caller.authority.expires_at.timestamp())
+    if record.state is State.DISPATCHED:  # Another worker's answer may be recorded at any moment.
+        times.append(draft.now + max(0.05, (draft.now - record.last_claim_at) / 2))
+    until = min(filter(None, times), default=None)
+    return Rest(told, until and until - draft.now)
+
+
+def _hold(draft: Draft, rules: Rules, allowed: gate.Permission, wait: steps.Wait) -> Hold | None:
+    record = draft.record
+    if record.state is State.DISPATCHED:
+        return None
+    if wait.hold and wait.hold.needs_person:
+        return wait.hold
+    if record.state in IN_DOUBT and allowed.denial:
+        return Hold.PARKED if steps.beyond_proof(record, rules.declaration) else None
+    return allowed.hold or wait.hold
+
+
+def _claim(
+    draft: Draft,
+    declared: Declaration,
+    caller: Caller,
+    allowed: gate.Permission,
+    token: str,
+    step: steps.Send,
+    variant: Intent | None,
+) -> Claim:
+    record = draft.record
+    payload = record.binding and draft.payload(record.binding.digest)
+    if not payload:
+        raise RuntimeError(f"the open effect {record.effect_id} has no payload")
+    digest = draft.keep(variant.payload) if variant else None
+    checks = (*allowed.checks, gate.dedup(record, sending=True, variant=digest))
+    draft.emit(events.Decided(record.decisions + 1, caller, checks, variant=digest))
+    attempt = record.claims + 1
+    draft.emit(events.Claimed(attempt, token, draft.now + declared.send_timeout, step.replay))
+    return Claim(record.subject, attempt, token, record.reference, payload, caller.request_id)
+
+
+def _lookup(draft: Draft) -> Lookup:
+    record = draft.record
+    digests = dict(record.earlier)
+    if record.binding:
+        digests[record.reference] = record.binding.digest
+    payloads = {
+        reference: payload
+        for reference, digest in digests.items()
+        if (payload := draft.payload(digest)) is not None
+    }
+    # Where the ledger may have forgotten a send, nothing says how old that send is.
+    trusted = record.round.claims and declared_restore(draft.standing) is None
+    since = record.created_at if trusted else 0
+    return Lookup(record.subject, draft.now, record.reference, payloads, since)
+
+
+def _expire(draft: Draft) -> None:
+    for attempt in draft.record.attempts:
+        if attempt.fate is Fate.OPEN and attempt.deadline <= draft.now:
+            draft.emit(events.Expired(attempt.number, attempt.token))
+
+
+def _variant(draft: Draft, intent: Intent) -> Intent | None:
+    binding = draft.record.binding
+    return intent if binding and binding.digest != intent.digest else None
+
+
+def _outcome(draft: Draft, request_id: str) -> Outcome:
+    return outcome.outcome_of(draft.record, request_id, draft.payload)
+
+
+def _tell(
+    draft: Draft,
+    caller: Caller,
+    allowed: gate.Permission,
+    told: Outcome,
+    variant: Intent | None,
+    *,
+    again: bool = False,
+) -> None:
+    """Record a decision that led to no send, once for each request and answer."""
+    record = draft.record
+    # Among more waiting callers than the record remembers, each poll would look new.
+    crowded = not told.kind.final and len(record.heard) >= HEARD and variant is None
+    known = heard_key(caller.request_id, told.kind) in record.heard
+    if (known or crowded) and not again and not (told.kind.final and caller in record.accepted):
+        return
+    digest = draft.keep(variant.payload) if variant else None
+    checks = (*allowed.checks, gate.dedup(record, sending=False, variant=digest))
+    draft.emit(
+        events.Decided(record.decisions + 1, caller, checks, told.kind, told.message, digest)
+    )

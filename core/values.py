@@ -1,0 +1,144 @@
+"""JSON values with exact decimals: their limits, their text, and when two are the same."""
+
+import hashlib
+import unicodedata
+from collections.abc import Mapping
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from typing import Any
+from uuid import UUID
+
+import msgspec
+
+from onceward.core.errors import InvalidEffect, TooLarge
+
+MAX_FIELDS_BYTES = 256 * 1024
+MAX_NESTING = 32
+MAX_DIGITS = 100
+MAX_NAME = 512
+MAX_BATCH = 10_000
+# A full chunk of results must fit in one Temporal payload.
+MAX_RESULT_BYTES = 4096
+
+_INTEGER_LIMIT = 10**MAX_DIGITS
+_ENCODER = msgspec.json.Encoder(decimal_format="number", order="deterministic")
+_DECODER = msgspec.json.Decoder(float_hook=Decimal)
+
+
+def dumps(value: object) -> str:
+    """JSON with sorted keys, in which a `Decimal` is a number with all its digits."""
+    return _ENCODER.encode(value).decode()
+
+
+def loads(text: str | bytes) -> Any:
+    """Parse JSON, reading fractions as `Decimal`. Raises `ValueError` for anything malformed."""
+    try:
+        return _DECODER.decode(text)
+    except RecursionError:
+        raise ValueError("JSON is nested too deeply") from None
+    except ArithmeticError:
+        raise ValueError("a number is out of range") from None
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def check_text(field: str, text: str) -> str:
+    """Refuse what neither UTF-8 nor PostgreSQL can hold."""
+    if "\x00" in text:
+        raise InvalidEffect(field, "contains a NUL character")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InvalidEffect(field, "contains a lone surrogate, which is not text") from None
+    return text
+
+
+def check_value(field: str, value: object, depth: int = 1) -> None:
+    """Refuse a value that could not be stored and sent exactly as given."""
+    match value:
+        case str():
+            check_text(field, value)
+        case int():
+            if abs(value) >= _INTEGER_LIMIT:
+                raise InvalidEffect(field, f"has more than {MAX_DIGITS} digits")
+        case Decimal() | float():
+            number = Decimal(str(value))
+            if not number.is_finite():
+                raise InvalidEffect(field, "must be a finite number")
+            if max(abs(number.adjusted()), len(number.as_tuple().digits) - 1) >= MAX_DIGITS:
+                raise InvalidEffect(field, f"has more than {MAX_DIGITS} digits")
+        case Mapping() | list() | tuple() | set() | frozenset():
+            if depth > MAX_NESTING:
+                raise TooLarge(field, f"is nested more than {MAX_NESTING} deep")
+            for item in (*value, *value.values()) if isinstance(value, Mapping) else value:
+                check_value(field, item, depth + 1)
+        case None | date() | time() | timedelta() | UUID() | Enum():
+            pass
+        case _:
+            raise InvalidEffect(field, f"a {type(value).__name__} can't be stored as JSON")
+
+
+def fingerprint(value: object) -> str:
+    """A short hash on which equal values agree, however they were spelt."""
+    return digest(dumps(_comparable(value)))[:16]
+
+
+def _comparable(value: object) -> object:
+    match value:
+        case str():
+            return unicodedata.normalize("NFC", value)
+        case bool():
+            return value
+        case int() | Decimal() | float():
+            # Decimal.normalize would round to the context's precision.
+            plain = f"{Decimal(str(value)):f}"
+            return Decimal(plain.rstrip("0").rstrip(".") if "." in plain else plain) or 0
+        case datetime() if value.tzinfo:
+            return value.astimezone(UTC)
+        case Mapping():
+            return {key: _comparable(item) for key, item in value.items()}
+        case list() | tuple():
+            return [_comparable(item) for item in value]
+        case _:
+            return value
+
+
+def brief(text: str, limit: int = 500) -> str:
+    """Somebody else's text, cut short and made storable."""
+    return text[:limit].encode(errors="replace").decode().replace("\x00", "\ufffd")
+
+
+def capped_result(value: object) -> Any:
+    """A destination's reply as plain JSON of bounded size. Never raises: the effect happened."""
+    try:
+        text = dumps(value)
+        if len(text.encode()) > MAX_RESULT_BYTES:
+            text = dumps(_scalars_that_fit(value))
+        result = _RESULT_DECODER.decode(text)
+        check_value("result", result)
+    except (TypeError, ValueError, RecursionError, ArithmeticError, InvalidEffect):
+        return {"truncated": True}
+    return result
+
+
+def _scalars_that_fit(value: object) -> dict[str, object]:
+    kept: dict[str, object] = {"truncated": True}
+    room = MAX_RESULT_BYTES - 32
+    for key, item in value.items() if isinstance(value, Mapping) else ():
+        size = len(dumps({key: item}).encode())
+        if size <= min(room, 512):
+            kept[key] = item
+            room -= size
+    return kept
+
+
+def _float_or_text(literal: str) -> float | str:
+    """Results cross the user's own converter, which may not know `Decimal`. None is rounded."""
+    number = float(literal)
+    return number if Decimal(repr(number)) == Decimal(literal) else literal
+
+
+_RESULT_DECODER = msgspec.json.Decoder(float_hook=_float_or_text)

@@ -1,0 +1,1 @@
+"""Where effects happen, and how to ask what happened there."""

@@ -1,0 +1,66 @@
+"""Reading one effect's evidence."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Connection, Row, select
+
+from onceward.core.errors import UnknownEffect
+from onceward.core.events import Entry
+from onceward.core.fold import fold
+from onceward.core.identity import REFERENCE
+from onceward.core.record import Record
+from onceward.core.states import State
+from onceward.ledger import codec, tables
+
+_effect, _event, _payload = tables.effects.c, tables.events.c, tables.payloads.c
+
+
+@dataclass(frozen=True)
+class History:
+    record: Record
+    entries: list[Entry]
+    payloads: dict[str, str]
+    """Fields and results, by digest. Empty once erased."""
+
+
+def history(connection: Connection, effect_id: str) -> History | None:
+    number = connection.scalar(select(_effect.number).where(_effect.effect_id == effect_id))
+    if number is None:
+        return None
+    rows = connection.execute(
+        select(tables.events).where(_event.effect == number).order_by(_event.version)
+    )
+    entries = [entry_from(row) for row in rows]
+    payloads = connection.execute(
+        select(_payload.digest, _payload.body).where(_payload.effect == number)
+    )
+    # Folded afresh, so that the record and the events agree even while others write.
+    return History(fold(effect_id, entries), entries, {row.digest: row.body for row in payloads})
+
+
+def entry_from(row: Row[*tuple[Any, ...]]) -> Entry:
+    return Entry(row.version, row.at, row.state and State(row.state), codec.decode_event(row.body))
+
+
+def id_prefix(text: str) -> str | None:
+    """The start of an effect id, from an id, at least 8 digits of one, or a reference."""
+    text = text.strip().lower().rstrip(".…")
+    if reference := REFERENCE.fullmatch(text):
+        return reference[1]
+    return text if 8 <= len(text) <= 64 and not text.strip("0123456789abcdef") else None
+
+
+def ids_starting(connection: Connection, prefix: str) -> list[str]:
+    between = _effect.effect_id.between(prefix.ljust(64, "0"), prefix.ljust(64, "f"))
+    return list(connection.scalars(select(_effect.effect_id).where(between).limit(2)))
+
+
+def resolve(connection: Connection, text: str) -> str:
+    """The one effect that an id, the start of an id, or a reference names."""
+    prefix = id_prefix(text)
+    found = ids_starting(connection, prefix) if prefix else []
+    if len(found) != 1:
+        problem = "several effects have an id that starts with" if found else "no effect has the id"
+        raise UnknownEffect(f"{problem} {text[:80]!r}")
+    return found[0]

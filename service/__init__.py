@@ -1,0 +1,1 @@
+"""Configuration, the HTTP API, the console and the embedded Temporal server."""

@@ -1,0 +1,58 @@
+import asyncio
+import os
+
+import pytest
+from hypothesis import settings
+
+from onceward.contrast.reference import ReferenceProcess
+from onceward.service.embedded import start_dev_server
+from onceward.service.processes import free_port
+from tests.support.servers import Postgres
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# A developer's own cluster and ledger must never be reached from here.
+for name in [name for name in os.environ if name.startswith(("TEMPORAL_", "ONCEWARD_"))]:
+    del os.environ[name]
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    server = asyncio.run(Postgres().start())
+    yield server
+    asyncio.run(server.remove())
+
+
+@pytest.fixture(scope="session")
+def temporal_address(tmp_path_factory):
+    port = free_port()
+    server = asyncio.run(start_dev_server(tmp_path_factory.mktemp("temporal"), port))
+    yield f"127.0.0.1:{port}"
+    asyncio.run(server.kill())
+
+
+@pytest.fixture(scope="session")
+def reference_process(tmp_path_factory):
+    process = asyncio.run(ReferenceProcess.start(tmp_path_factory.mktemp("reference")))
+    yield process
+    asyncio.run(process.child.kill())
+
+
+@pytest.fixture
+def reference(reference_process):
+    """The reference destination, empty."""
+    asyncio.run(reference_process.clear())
+    return reference_process
+
+
+@pytest.fixture
+def sqlite_url(tmp_path):
+    return f"sqlite:///{tmp_path}/ledger.db"
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def ledger_url(request, sqlite_url):
+    if request.param == "sqlite":
+        return sqlite_url
+    return request.getfixturevalue("postgres").new_database()

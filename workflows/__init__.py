@@ -1,0 +1,1 @@
+"""Deterministic Temporal code. No SQL and no HTTP."""

@@ -1,0 +1,55 @@
+"""What `perform` raises, so that a workflow can't carry on as if the effect existed."""
+
+from temporalio.exceptions import ApplicationError
+
+from onceward.core.errors import OncewardError
+from onceward.core.outcome import Outcome, Receipt
+from onceward.core.states import OutcomeKind
+
+
+class EffectError(ApplicationError, OncewardError):
+    """The effect is not known to exist. Uncaught, it fails the workflow with this class's name."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        super().__init__(
+            outcome.message,
+            outcome.effect_id,
+            type=type(self).__name__,
+            non_retryable=outcome.kind.final,
+        )
+        self.outcome = outcome
+
+
+class EffectConflict(EffectError):
+    """The same identity was requested with other values: see `outcome.differing`."""
+
+
+class EffectDenied(EffectError):
+    """The gate refused, or the effect was cancelled."""
+
+
+class EffectFailed(EffectError):
+    """The destination rejected it, or an operator closed it."""
+
+
+class EffectPending(EffectError):
+    """`wait` ran out before it was sent. It is sent only if it is asked for again."""
+
+
+class EffectUnknown(EffectError):
+    """`wait` ran out while it was in doubt. It may have happened: don't treat it as failed."""
+
+
+_ERRORS = {
+    OutcomeKind.CONFLICT: EffectConflict,
+    OutcomeKind.DENIED: EffectDenied,
+    OutcomeKind.FAILED: EffectFailed,
+    OutcomeKind.PENDING: EffectPending,
+    OutcomeKind.UNKNOWN: EffectUnknown,
+}
+
+
+def receipt_of(outcome: Outcome) -> Receipt:
+    if outcome.receipt is None:
+        raise _ERRORS[outcome.kind](outcome)
+    return outcome.receipt

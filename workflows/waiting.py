@@ -1,0 +1,69 @@
+"""Running an activity that may wait for days, and cutting its wait short on a signal."""
+
+import asyncio
+from datetime import timedelta
+
+from temporalio import workflow
+from temporalio.common import RawValue, RetryPolicy
+from temporalio.exceptions import ActivityError, ApplicationError
+
+from onceward.core import messages
+from onceward.core.errors import InvalidEffect
+from onceward.core.messages import Message
+
+# Retries add no history, so a wait of any length costs none. The activity names each delay;
+# these intervals apply only after a crash.
+_RETRY = RetryPolicy(
+    initial_interval=timedelta(milliseconds=200), maximum_interval=timedelta(seconds=5)
+)
+HEARTBEAT_TIMEOUT = timedelta(seconds=3)
+
+
+class _Bell:
+    """Counts wake signals for all the waiting effects of one workflow run."""
+
+    def __init__(self) -> None:
+        self.rings = 0
+
+    def ring(self, *_: RawValue) -> None:
+        self.rings += 1
+
+
+def _bell() -> _Bell:
+    bell = getattr(workflow.get_signal_handler(messages.WAKE), "__self__", None)
+    if not isinstance(bell, _Bell):
+        bell = _Bell()
+        workflow.set_signal_handler(messages.WAKE, bell.ring)
+    return bell
+
+
+async def run_to_end(name: str, message: Message, task_queue: str | None = None) -> Message:
+    bell = _bell()
+    while True:
+        rings = bell.rings
+        running: asyncio.Task[Message] = workflow.start_activity(
+            name,
+            message,
+            task_queue=task_queue,
+            start_to_close_timeout=timedelta(hours=6),
+            heartbeat_timeout=HEARTBEAT_TIMEOUT,
+            retry_policy=_RETRY,
+        )
+        try:
+            await workflow.wait_condition(lambda: running.done() or bell.rings != rings)  # noqa: B023
+        finally:
+            # A send in flight is not interrupted by this. It finishes and is recorded.
+            woken = running.cancel()
+            running.add_done_callback(lambda task: task.cancelled() or task.exception())
+        if not woken:
+            return _result(running)
+
+
+def _result(finished: asyncio.Task[Message]) -> Message:
+    try:
+        return finished.result()
+    except ActivityError as error:
+        cause = error.cause
+        if isinstance(cause, ApplicationError) and cause.type == InvalidEffect.__name__:
+            raise InvalidEffect(*(cause.details or ("request", cause.message))) from None
+        raise
