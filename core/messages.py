@@ -16,6 +16,8 @@ RESUME = "onceward.resume"
 RECONCILE = "onceward.reconcile"
 WAKE = "onceward.wake"
 
+DEFAULT_TASK_QUEUE = "onceward"
+
 EFFECT_WORKFLOW = "onceward.Effect"
 ACCEPTED_WORKFLOW = "onceward.Accepted"
 RECONCILE_WORKFLOW = "onceward.Reconcile"

@@ -56,11 +56,12 @@ def ids_starting(connection: Connection, prefix: str) -> list[str]:
     return list(connection.scalars(select(_effect.effect_id).where(between).limit(2)))
 
 
-def resolve(connection: Connection, text: str) -> str:
+def resolve(connection: Connection, text: str) -> History:
     """The one effect that an id, the start of an id, or a reference names."""
     prefix = id_prefix(text)
     found = ids_starting(connection, prefix) if prefix else []
-    if len(found) != 1:
+    named = history(connection, found[0]) if len(found) == 1 else None
+    if named is None:
         problem = "several effects have an id that starts with" if found else "no effect has the id"
         raise UnknownEffect(f"{problem} {text[:80]!r}")
-    return found[0]
+    return named

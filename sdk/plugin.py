@@ -25,8 +25,6 @@ from onceward.ledger import Ledger
 from onceward.workflows.drivers import AcceptedWorkflow, EffectWorkflow
 from onceward.workflows.perform import Options, request_of
 
-DEFAULT_TASK_QUEUE = "onceward"
-
 
 class Onceward(SimplePlugin):
     """Pass this to `Client.connect(plugins=[...])`. Every worker on that client inherits it.
@@ -80,7 +78,7 @@ async def execute_effect(
             messages.EFFECT_WORKFLOW,
             pack(Single(request, None if wait is None else wait.total_seconds())),
             id=workflow_id,
-            task_queue=options.get("task_queue") or DEFAULT_TASK_QUEUE,
+            task_queue=options.get("task_queue") or messages.DEFAULT_TASK_QUEUE,
         )
     except WorkflowFailureError as error:
         cause = error.cause

@@ -4,6 +4,7 @@ import os
 import pytest
 from hypothesis import settings
 
+from onceward.contrast.proxy import FaultProxy
 from onceward.contrast.reference import ReferenceProcess
 from onceward.service.embedded import start_dev_server
 from onceward.service.processes import free_port
@@ -56,3 +57,9 @@ def ledger_url(request, sqlite_url):
     if request.param == "sqlite":
         return sqlite_url
     return request.getfixturevalue("postgres").new_database()
+
+
+@pytest.fixture
+async def proxy(reference):
+    async with FaultProxy(reference.url) as running:
+        yield running

@@ -1,0 +1,3 @@
+from onceward.cli.main import main
+
+main()

@@ -1,0 +1,56 @@
+"""What the commands share. Heavy imports stay inside commands, so that `--help` is quick."""
+
+import asyncio
+import signal
+from collections.abc import Coroutine
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from onceward.core import values
+
+T = TypeVar("T")
+
+out = Console(markup=False, highlight=False, emoji=False)
+err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+LedgerUrl = Annotated[
+    str | None, typer.Option("--ledger", help="The ledger's address, in place of ONCEWARD_LEDGER.")
+]
+EffectId = Annotated[str, typer.Argument(help="An effect id, its first 8 digits, or a reference.")]
+
+
+def plain(value: object, style: str = "") -> Text:
+    """Anybody's text, with nothing left in it that a terminal would obey."""
+    text = "" if value is None else str(value)
+    return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in text), style)
+
+
+def print_json(value: object) -> None:
+    text = msgspec.json.format(values.dumps(value), indent=2)
+    # JSON escapes only the first 32 control characters, and terminals obey others.
+    print("".join(c if c.isprintable() or c == "\n" else _escaped(c) for c in text))
+
+
+def _escaped(character: str) -> str:
+    units = character.encode("utf-16-be").hex()
+    return "".join(f"\\u{units[at : at + 4]}" for at in range(0, len(units), 4))
+
+
+def run(work: Coroutine[Any, Any, T]) -> T:
+    """Run to the end. SIGTERM and a closed terminal unwind it as Ctrl-C does."""
+
+    async def main() -> T:
+        task = asyncio.ensure_future(work)
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        return await task
+
+    try:
+        return asyncio.run(main())
+    except (KeyboardInterrupt, asyncio.CancelledError):
+        raise typer.Exit(130) from None

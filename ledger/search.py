@@ -1,0 +1,81 @@
+"""Finding effects. Every query here follows an index, so its cost does not grow with age."""
+
+import unicodedata
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, func, select, union
+
+from onceward.core.record import Record
+from onceward.core.states import Attention, State
+from onceward.ledger import codec, tables
+from onceward.ledger.history import id_prefix
+
+_effect = tables.effects.c
+
+
+@dataclass(frozen=True)
+class Filter:
+    text: str | None = None
+    """A business id, a destination's id, a reference, or an effect id or its first 8 digits."""
+    state: State | None = None
+    effect_type: str | None = None
+    scope: str | None = None
+    destination: str | None = None
+    attention: Attention | None = None
+    needs_person: bool = False
+
+
+@dataclass(frozen=True)
+class Page:
+    records: list[Record]
+    cursor: int | None
+    """Pass this as `after` for the next page. None on the last."""
+
+
+def find(
+    connection: Connection,
+    wanted: Filter,
+    *,
+    after: int | None = None,
+    limit: int = 50,
+    oldest_first: bool = False,
+) -> Page:
+    query = select(_effect.number, _effect.record).where(*conditions(wanted))
+    if after is not None:
+        query = query.where(_effect.number > after if oldest_first else _effect.number < after)
+    order = _effect.number.asc() if oldest_first else _effect.number.desc()
+    rows = connection.execute(query.order_by(order).limit(limit + 1)).all()
+    records = [codec.decode_record(row.record) for row in rows[:limit]]
+    return Page(records, rows[limit - 1].number if len(rows) > limit else None)
+
+
+def count(connection: Connection, wanted: Filter) -> int:
+    query = select(func.count()).select_from(tables.effects).where(*conditions(wanted))
+    return connection.execute(query).scalar_one()
+
+
+def conditions(wanted: Filter) -> list[ColumnElement[bool]]:
+    equal: list[tuple[ColumnElement[Any], str | None]] = [
+        (_effect.state, wanted.state),
+        (_effect.effect_type, wanted.effect_type),
+        (_effect.scope, wanted.scope),
+        (_effect.destination, wanted.destination),
+        (_effect.attention, wanted.attention),
+    ]
+    found = [column == _typed(value) for column, value in equal if value]
+    if wanted.needs_person or wanted.attention:
+        found.append(_effect.attention.is_not(None))
+    if text := _typed(wanted.text or ""):
+        numbers = [select(tables.keys.c.effect).where(tables.keys.c.value == text)]
+        if prefix := id_prefix(text):
+            span = _effect.effect_id.between(prefix.ljust(64, "0"), prefix.ljust(64, "f"))
+            numbers.append(select(_effect.number).where(span).correlate(None))
+        found.append(_effect.number.in_(union(*numbers)))
+    return found
+
+
+def _typed(text: str) -> str:
+    """Spelt as identities are. What the database can't hold is replaced, and matches nothing."""
+    storable = str(text).encode(errors="replace").decode().replace("\x00", "\ufffd")
+    return unicodedata.normalize("NFC", storable).strip()

@@ -1,0 +1,62 @@
+"""A user's worker, with the plugin, in front of the fault proxy and the reference destination."""
+
+import uuid
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.enums.v1 import EventType
+from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
+from temporalio.client import Client
+from temporalio.worker import Worker
+
+from onceward import Onceward, effect_id
+from onceward.contrast.shop import SCOPE, Order
+from tests.support import flows
+
+
+@dataclass
+class Site:
+    client: Client
+    plugin: Onceward
+    queue: str
+
+    async def start(self, flow, *args):
+        return await self.client.start_workflow(
+            flow.run, args=args, id=uuid.uuid4().hex, task_queue=self.queue
+        )
+
+    async def run(self, flow, *args):
+        return await (await self.start(flow, *args)).result()
+
+    async def history(self, **changes):
+        id_ = effect_id(Order(**flows.order(**changes)), scope=SCOPE)
+        return await self.plugin.engine.ledger.history(id_)
+
+
+@asynccontextmanager
+async def site(address, ledger_url, routes, workflows=(), **client_options):
+    plugin = Onceward(ledger_url, routes)
+    client = await Client.connect(address, plugins=[plugin], **client_options)
+    queue = uuid.uuid4().hex
+    known = [flows.Place, flows.TryPlace, flows.PlainActivity, *workflows]
+    await plugin.engine.open()
+    async with Worker(client, task_queue=queue, workflows=known, activities=[flows.nothing]):
+        yield Site(client, plugin, queue)
+
+
+async def reset(client, handle):
+    """Send a workflow back to its first task, and return the new run's handle."""
+    history = await handle.fetch_history()
+    completed = EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED
+    first = next(event for event in history.events if event.event_type == completed)
+    reply = await client.workflow_service.reset_workflow_execution(
+        ResetWorkflowExecutionRequest(
+            namespace=client.namespace,
+            workflow_execution=WorkflowExecution(workflow_id=handle.id),
+            reason="test",
+            workflow_task_finish_event_id=first.event_id,
+            request_id=uuid.uuid4().hex,
+        )
+    )
+    return client.get_workflow_handle(handle.id, run_id=reply.run_id)
