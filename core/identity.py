@@ -4,7 +4,7 @@ import hashlib
 import re
 import unicodedata
 from collections.abc import Mapping
-from datetime import date
+from datetime import UTC, date, datetime
 from enum import Enum
 from uuid import UUID
 
@@ -33,6 +33,8 @@ def clean_name(field: str, value: object) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | UUID | date):
         found = "null" if value is None else type(value).__name__
         raise InvalidEffect(field, f"must be text or an integer, not {found}")
+    if isinstance(value, datetime) and value.tzinfo:
+        value = value.astimezone(UTC)  # One instant must not name an effect in each time zone.
     if isinstance(value, int):
         check_value(field, value)
     text = unicodedata.normalize("NFC", check_text(field, str(value))).strip()

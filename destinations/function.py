@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from typing import Any, Unpack
 
-from onceward.core.answers import Answer, Indeterminate, Match, NotSent, Ok, Sighting
+from onceward.core.answers import Ambiguous, Answer, Indeterminate, Match, NotSent, Ok, Sighting
 from onceward.core.declaration import Terms
+from onceward.core.errors import InvalidEffect
 from onceward.destinations.base import Destination, Outbound, sighting_of
 
 Function = Callable[[Any, str], Any]
@@ -31,8 +32,14 @@ class FunctionDestination(Destination):
         self._threads = ThreadPoolExecutor(2 * self.declaration.concurrency, f"onceward-{name}")
 
     async def send(self, outbound: Outbound) -> Answer:
+        try:
+            _ = outbound.effect
+        except InvalidEffect as error:  # The class has changed since the payload was recorded.
+            return NotSent(f"the recorded {error.field} no longer fits the effect's class")
         late = NotSent("the claim expired before the send began")
         returned = await self._call(self._send, outbound, late)
+        if returned is False:
+            return Ambiguous("the send returned False; return Rejected or NotSent to refuse")
         return returned if isinstance(returned, Answer) else Ok(*_identify(returned))
 
     async def probe(self, outbound: Outbound) -> Sighting:
@@ -44,6 +51,9 @@ class FunctionDestination(Destination):
         if not isinstance(found, list | tuple):
             # A forgotten `return` must not read as absence.
             return Indeterminate(f"the probe returned {type(found).__name__}, not a list")
+        if any(each is None or each is False for each in found):
+            # Nor must `[lookup(reference)]` read as presence when the lookup found nothing.
+            return Indeterminate("the probe's list holds None or False, which is not an object")
         return sighting_of([m if isinstance(m, Match) else Match(*_identify(m)) for m in found])
 
     async def _call(self, function: Function, outbound: Outbound, late: object) -> Any:

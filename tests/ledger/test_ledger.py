@@ -1,0 +1,154 @@
+import asyncio
+import socket
+from functools import partial
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from sqlalchemy import select
+from sqlalchemy.exc import DBAPIError
+
+from onceward.core import evidence, protocol
+from onceward.core.answers import NotSent, Ok
+from onceward.core.callers import Caller
+from onceward.core.controls import Order, Target
+from onceward.core.declaration import declare
+from onceward.core.effects import Effect, Identity, RateCap, intent_of, type_of
+from onceward.core.errors import ConfigError, LedgerUnavailable
+from onceward.core.protocol import Claim, Rest
+from onceward.core.states import Hold
+from onceward.ledger import Ledger, codec, controls, tables
+from tests.support.desk import ANA, Refund
+
+
+class Capped(Refund, name="refund.capped", rate_cap=RateCap(3, "1h")):
+    pass
+
+
+def rules_of(model):
+    return protocol.Rules(type_of(model), "shop", declare(probes=False, send_timeout=600))
+
+
+def request(order_id, who="first", model=Refund):
+    """The arguments of `Ledger.apply` for one request."""
+    intent, rules = intent_of(model(order_id=order_id), "acme"), rules_of(model)
+    fixed = {"rules": rules, "intent": intent, "caller": Caller(who), "token": who}
+    change = partial(protocol.request, retried=False, **fixed)
+    return intent.subject.effect_id, change, rules.effect_type
+
+
+def answer(ledger, claim, given):
+    change = partial(evidence.record_answer, rules=rules_of(Refund), claim=claim, answer=given)
+    return ledger.apply(claim.subject.effect_id, change)
+
+
+def rows(ledger, table):
+    return ledger.read(lambda connection: connection.execute(select(table)).all())
+
+
+@pytest.fixture
+async def ledgers(ledger_url):
+    """Opened together, so they also race to migrate."""
+    opened = await asyncio.gather(*(Ledger(ledger_url).open([type_of(Refund)]) for _ in range(3)))
+    yield opened
+    for each in opened:
+        await each.close()
+
+
+@pytest.fixture
+def ledger(ledgers):
+    return ledgers[0]
+
+
+async def test_events_are_append_only(ledger):
+    await ledger.apply(*request(1))
+    before = await rows(ledger, tables.events)
+    statements = ["UPDATE onceward_events SET body = ''", "DELETE FROM onceward_events"]
+    if ledger.database.engine.name == "postgresql":
+        statements.append("TRUNCATE onceward_events")
+    for statement in statements:
+        with pytest.raises(DBAPIError, match="append-only"), ledger.database.writing() as (sql, _):
+            sql.exec_driver_sql(statement)
+    assert await rows(ledger, tables.events) == before != []
+
+
+async def test_the_cached_record_is_the_fold(ledger):
+    first, second, _ = await asyncio.gather(*(ledger.apply(*request(n)) for n in range(3)))
+    await answer(ledger, first, Ok("r1", {"n": 1}))
+    await answer(ledger, second, NotSent("busy", 3))
+    repeat = await ledger.apply(*request(0, "other"))
+    assert (repeat.outcome.kind, repeat.outcome.receipt.result) == ("duplicate", {"n": 1})
+    cached = await rows(ledger, tables.effects)
+    assert {row.state for row in cached} == {"SETTLED_COMMITTED", "PERSISTED", "DISPATCHED"}
+    for row in cached:
+        history = await ledger.history(row.effect_id)
+        assert codec.decode_record(row.record) == history.record
+        assert row.version == len(history.entries)
+
+
+async def test_the_migration_builds_the_declared_tables(ledger):
+    def differences(connection):
+        context = MigrationContext.configure(connection, opts={"version_table": "onceward_version"})
+        return compare_metadata(context, tables.metadata)
+
+    assert await ledger.read(differences) == []
+
+
+async def test_racing_writers_get_one_claim_for_each_effect(ledgers):
+    async def ask_for_all(index, ledger):
+        order = range(20) if index % 2 else reversed(range(20))
+        return await asyncio.gather(*(ledger.apply(*request(n, f"w{index}")) for n in order))
+
+    asked = await asyncio.gather(*(ask_for_all(*each) for each in enumerate(ledgers * 2)))
+    claims = [turn for turns in asked for turn in turns if isinstance(turn, Claim)]
+    assert sorted(int(claim.subject.identity["order_id"]) for claim in claims) == list(range(20))
+
+
+async def test_a_change_that_raises_leaves_no_trace_in_a_shared_commit(ledger):
+    def spoilt(order_id):
+        effect_id, change, _ = request(order_id, "spoilt")
+        return ledger.apply(effect_id, lambda draft: (change(draft), 1 / 0))
+
+    results = await asyncio.gather(
+        spoilt(1), ledger.apply(*request(1)), spoilt(1), spoilt(2), return_exceptions=True
+    )
+    assert list(map(type, results)) == [ZeroDivisionError, Claim, *[ZeroDivisionError] * 2]
+    [row] = await rows(ledger, tables.effects)
+    assert codec.decode_record(row.record) == (await ledger.history(row.effect_id)).record
+    assert "spoilt" not in str(await rows(ledger, tables.events))
+    assert len(await rows(ledger, tables.payloads)) == 1
+
+
+async def test_changed_identity_fields_are_refused(ledger):
+    class Changed(Effect, name="refund.create"):
+        return_id: Identity[str]
+
+    with pytest.raises(ConfigError, match=r"return_id.*order_id"):
+        await ledger.open([type_of(Changed)])
+
+
+async def test_the_rate_cap_holds_over_all_writers(ledgers):
+    asks = (ledgers[n % 3].apply(*request(n, model=Capped)) for n in range(12))
+    held = [turn for turn in await asyncio.gather(*asks) if isinstance(turn, Rest)]
+    assert [turn.outcome.hold for turn in held] == [Hold.RATE_CAP] * 9
+    assert all(3500 < turn.delay <= 3600 for turn in held)
+
+
+async def test_a_pause_holds_other_writers_until_it_is_lifted(ledgers):
+    pause = (Order.PAUSE, Target.SCOPE, "acme", ANA)
+    await ledgers[0].run(controls.place, *pause)
+    assert (await ledgers[1].apply(*request(1))).outcome.hold is Hold.PAUSED
+    await ledgers[0].run(controls.lift, *pause)
+    assert isinstance(await ledgers[1].apply(*request(1)), Claim)
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
+async def test_an_unreachable_ledger_says_so_without_its_password(kind, tmp_path):
+    with socket.socket() as ours:  # Bound and not listening, so it refuses.
+        ours.bind(("127.0.0.1", 0))
+        server = f"postgresql://ow:hunter2@127.0.0.1:{ours.getsockname()[1]}/x?password=hunter2"
+        ledger = Ledger(f"sqlite:///{tmp_path}" if kind == "sqlite" else server)
+        for call in (ledger.now, lambda: ledger.apply(*request(1))):
+            with pytest.raises(LedgerUnavailable) as outage:
+                await call()
+            assert "hunter2" not in str(outage.value)
