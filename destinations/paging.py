@@ -22,7 +22,7 @@ class Paging(StrEnum):
     PAGE = "page"
 
 
-_FORMS = (
+PAGING_FORMS = (
     '"none", "body:PATH", "header:NAME", "cursor:PATH:PARAMETER", "after:ITEM_PATH:PARAMETER" '
     'or "page:PARAMETER"'
 )
@@ -49,7 +49,7 @@ class Listing:
         check_url("url", self.url)
         kind, *arguments = self.next_page.split(":")
         if _ARGUMENTS.get(kind) != len(arguments) or not all(arguments):
-            raise ConfigError(f"next_page: write {_FORMS}")
+            raise ConfigError(f"next_page: write {PAGING_FORMS}")
         if self.max_pages < 1:
             raise ConfigError("max_pages: must be at least 1")
 
