@@ -1,5 +1,6 @@
 """A destination declared as an HTTP request, and optionally a list in which to look."""
 
+import asyncio
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -24,7 +25,7 @@ from onceward.destinations import templates
 from onceward.destinations.base import Destination, Outbound, sighting_of
 from onceward.destinations.paging import Listing, scan
 from onceward.destinations.templates import dig
-from onceward.destinations.wire import Reply, ScanFailed, Wire
+from onceward.destinations.wire import HEADER_NAME, Reply, ScanFailed, Wire
 
 _BUILT_IN = {"reference", "scope", "effect_id"}
 
@@ -98,6 +99,11 @@ class HttpDestination(Destination):
     def _check_settings(self) -> None:
         if self._method not in ("POST", "PUT", "PATCH", "DELETE"):
             raise ConfigError("method: must be POST, PUT, PATCH or DELETE")
+        if not self._ok or not all(200 <= status <= 599 for status in self._ok):
+            raise ConfigError("ok: list at least one status, each from 200 to 599")
+        for header in self._reference_headers:
+            if not HEADER_NAME.fullmatch(header):
+                raise ConfigError(f"{header!r} can't name a header; use letters, digits and -")
         for setting, statuses in (("rejected", self._rejected), ("not_sent", self._not_sent)):
             if not all(300 <= status <= 599 for status in statuses):
                 raise ConfigError(f"{setting}: list only statuses from 300 to 599")
@@ -180,35 +186,45 @@ class HttpDestination(Destination):
         if self._probe is None:
             return await super().probe(outbound)
         url = templates.fill_url(self._probe.url, _known(outbound, outbound.fields))
-        found = await self._read(self._probe, url, outbound.reference)
+        found = await self._read(self._probe, url, outbound.reference, outbound.remaining)
         return found if isinstance(found, Indeterminate) else sighting_of(found)
 
     async def list(self) -> Sequence[Match] | Indeterminate:
         if self._sweep is None:
             return await super().list()
-        return await self._read(self._sweep, self._sweep.url, None)
+        return await self._read(self._sweep, self._sweep.url, None, self.declaration.probe_timeout)
 
     async def close(self) -> None:
         await self._wire.close()
 
     async def _read(
-        self, listing: Listing, url: str, wanted: str | None
+        self, listing: Listing, url: str, wanted: str | None, allowed: float
     ) -> Sequence[Match] | Indeterminate:
+        try:
+            async with asyncio.timeout(allowed):
+                return await self._matches(listing, url, wanted)
+        except TimeoutError:
+            return Indeterminate("the scan ran out of time")
+        except ScanFailed as failure:
+            return Indeterminate(str(failure))
+
+    async def _matches(self, listing: Listing, url: str, wanted: str | None) -> Sequence[Match]:
         path = listing.reference_field or self._reference_field or ""
         # A page can repeat an item when the list shifts under the scan.
         matches: dict[str, Match] = {}
-        try:
-            async for item in scan(self._wire, listing, url):
-                stamp = dig(item, path)
-                if wanted is None or stamp == wanted:
-                    match = self._match(item, listing.id_field or self._id_field)
-                    reference = stamp if isinstance(stamp, str) else None
-                    result = match.result if wanted else None
-                    matches[match.id or values.dumps(item)] = Match(match.id, result, reference)
-                elif wanted in values.dumps(item) and stamp is None:
-                    raise ScanFailed(f"an item holds the reference, but not at {path!r}")
-        except ScanFailed as failure:
-            return Indeterminate(str(failure))
+        misplaced = False
+        async for item in scan(self._wire, listing, url):
+            stamp = dig(item, path)
+            if wanted is None or stamp == wanted:
+                match = self._match(item, listing.id_field or self._id_field)
+                reference = stamp if isinstance(stamp, str) else None
+                result = match.result if wanted else None
+                matches[match.id or values.dumps(item)] = Match(match.id, result, reference)
+            else:
+                # Another effect's reference may begin with ours, so a stamped item needs it whole.
+                misplaced |= (wanted if stamp is None else f'"{wanted}"') in values.dumps(item)
+        if misplaced and not matches:
+            raise ScanFailed(f"an item holds the reference, but not at {path!r}")
         return [*matches.values()]
 
     def _match(self, made: Any, id_field: str | None) -> Match:

@@ -27,6 +27,7 @@ PAGING_FORMS = (
     'or "page:PARAMETER"'
 )
 _ARGUMENTS = {"none": 0, "body": 1, "header": 1, "cursor": 2, "after": 2, "page": 1}
+_MORE = re.compile(r"(odata)?next(page)?(url|uri|link|cursor|token)?|has(more|next)(pages?)?")
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ async def scan(wire: Wire, listing: Listing, url: str) -> AsyncIterator[dict[str
         visited.add(page)
         reply = await wire.get(page)
         body = reply.json()
+        if _admits_failure(body):
+            raise ScanFailed(f"the reply reports an error: {wire.reason(reply)}")
         items = dig(body, listing.items)
         if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
             raise ScanFailed(f"the reply has no list of objects at {listing.items or '.'!r}")
@@ -92,7 +95,43 @@ def _following(listing: Listing, reply: Reply, body: Any, items: list[Any]) -> h
     following = _next_url(listing.next_page, reply, body, items)
     if more and following is None:
         raise ScanFailed("the reply says that there is more, but not where")
+    if following is None and not _end_is_stated(listing.next_page, body):
+        # Many APIs leave the link out on the last page, which is also how a typo looks.
+        sign = _sign_of_more(body) or (_linked(reply.headers.get("link", "")) and "Link")
+        if sign:
+            raise ScanFailed(f"{sign!r} in the reply points to more; check next_page")
     return following
+
+
+def _admits_failure(body: Any) -> bool:
+    """Some APIs answer 200 with an error beside an empty or partial list."""
+    return isinstance(body, dict) and (
+        any(body.get(key) for key in ("error", "errors", "incomplete_results", "timed_out"))
+        or any(body.get(key) is False for key in ("ok", "success"))
+        or body.get("status") in ("error", "fail", "failed")
+    )
+
+
+def _end_is_stated(rule: str, body: Any) -> bool:
+    """Whether the scan ended on an empty page, or on a key that is there and empty."""
+    kind, *arguments = rule.split(":")
+    if kind in (Paging.BODY, Paging.CURSOR):
+        parent, _, key = arguments[0].rpartition(".")
+        holder = dig(body, parent)
+        return isinstance(holder, dict) and key in holder
+    return kind in (Paging.AFTER, Paging.PAGE)
+
+
+def _sign_of_more(body: Any, depth: int = 3) -> str | None:
+    """A key around the list that is set, and that by its name leads to another page."""
+    for key, value in body.items() if isinstance(body, dict) and depth else ():
+        # A link may be an object, such as {"href": null} on the last page.
+        filled = any(value.values()) if isinstance(value, dict) else value
+        if filled and _MORE.fullmatch(re.sub(r"[^a-z]", "", key.lower())):
+            return str(key)
+        if sign := _sign_of_more(value, depth - 1):
+            return sign
+    return None
 
 
 def _next_url(rule: str, reply: Reply, body: Any, items: list[Any]) -> httpx.URL | None:
@@ -111,6 +150,8 @@ def _next_url(rule: str, reply: Reply, body: Any, items: list[Any]) -> httpx.URL
             return url.join(link) if link else None
         case Paging.CURSOR:
             cursor = dig(body, arguments[0])
+            if not isinstance(cursor, str | int | None):
+                raise ScanFailed(f"{arguments[0]!r} in the reply is not a cursor")
             return (
                 None if cursor in (None, "") else url.copy_set_param(arguments[1], as_text(cursor))
             )

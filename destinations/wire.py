@@ -4,6 +4,7 @@ import asyncio
 import re
 import ssl
 import time
+import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
@@ -21,10 +22,11 @@ from onceward.destinations.secrets import Secrets
 
 MAX_REPLY_BYTES = 8 * 1024 * 1024
 LONGEST_RETRY_AFTER = 86400.0
+_TOO_LARGE = f"the reply is larger than {MAX_REPLY_BYTES >> 20} MiB"
 
 # Only these prove that no byte left. Their base classes also cover failures that prove nothing.
 _UNSENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout, httpx.UnsupportedProtocol)
-_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Wire:
 
     def __init__(self, headers: Mapping[str, str], secrets: Iterable[str] = ()) -> None:
         for name, value in headers.items():
-            if not _HEADER_NAME.fullmatch(name) or not (value.isascii() and value.isprintable()):
+            if not HEADER_NAME.fullmatch(name) or not (value.isascii() and value.isprintable()):
                 raise ConfigError(f"headers: {name!r} must be one line of ASCII")
         self._headers = httpx.Headers({"User-Agent": "onceward", "Accept": "application/json"})
         self._headers.update({name: value.strip() for name, value in headers.items()})
@@ -102,7 +104,7 @@ class Wire:
         """A successful read, or `ScanFailed`."""
         try:
             reply = await self._exchange(self._request("GET", url, {}, b"", {}))
-        except (httpx.HTTPError, httpx.InvalidURL, _Stop) as error:
+        except (httpx.HTTPError, httpx.InvalidURL, zlib.error, _Stop) as error:
             raise ScanFailed(self._explain(error)) from None
         if reply.status != httpx.codes.OK:
             raise ScanFailed(self.reason(reply))
@@ -135,13 +137,14 @@ class Wire:
             response = await client.send(request, stream=True)
             try:
                 body = bytearray()
-                async for chunk in response.aiter_bytes():
+                async for chunk in response.aiter_raw():
                     body += chunk
                     if len(body) > MAX_REPLY_BYTES:
-                        raise _Stop(f"the reply is larger than {MAX_REPLY_BYTES >> 20} MiB")
+                        raise _Stop(_TOO_LARGE)
             finally:
                 await response.aclose()
-            return Reply(response.status_code, response.headers, request.url, bytes(body))
+            content = _inflated(bytes(body), response.headers.get("content-encoding", ""))
+            return Reply(response.status_code, response.headers, request.url, content)
         finally:
             self._idle.append(client)
 
@@ -150,6 +153,16 @@ class Wire:
             return "no reply before the send deadline"
         said = self.secrets.scrub(str(error))
         return values.brief(said if isinstance(error, _Stop) else f"{type(error).__name__} {said}")
+
+
+def _inflated(body: bytes, encoding: str) -> bytes:
+    """httpx would inflate a whole chunk, however large, before we could measure it."""
+    if not body or encoding.lower() not in ("gzip", "deflate"):
+        return body
+    plain = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(body, MAX_REPLY_BYTES + 1)
+    if len(plain) > MAX_REPLY_BYTES:
+        raise _Stop(_TOO_LARGE)
+    return plain
 
 
 @cache

@@ -1,0 +1,158 @@
+import sys
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+
+from onceward.activities.routes import Routes
+from onceward.core.declaration import Tier
+from onceward.core.effects import type_of
+from onceward.core.errors import ConfigError, InvalidEffect
+from onceward.destinations.base import Outbound
+from onceward.service.config import load
+
+BASE = """
+[effects."order.create"]
+destination = "shop"
+fields = { id = "string" }
+identity = ["id"]
+#effect
+[destinations.shop]
+kind = "http"
+url = "http://127.0.0.1:9000/orders"
+#shop
+"""
+
+
+@pytest.fixture
+def loaded(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+
+    def write(text):
+        (tmp_path / "onceward.toml").write_text(text, encoding="utf-8-sig")
+        return load(tmp_path / "onceward.toml")
+
+    return write
+
+
+def request(config, **fields):
+    [(model, shop)] = config.routes.items()
+    intent = Routes(config.routes).intent("order.create", "s", fields)
+    return shop.request(Outbound(intent.subject, "ref", model, intent.payload, 0))
+
+
+def test_the_starter_loads():
+    config = load(Path(__file__).parents[2] / "service/starter.toml")
+    assert config.destinations["shop"].declaration.tier is Tier.C2
+    assert (config.reconcile_every, config.sweep_every) == (10, 300)
+    body = request(config, order_id="A", amount=Decimal("1.10"))[3]
+    assert body == b'{"amount":"1.10","client_ref":"ref","order_id":"A"}'
+
+
+def test_options_reach_their_owners(loaded):
+    effect = 'description = "Buy."\napproval = true\nrate_cap = { sends = 10, per = "1m" }'
+    shop = 'send_timeout = 1.5\nidempotency = { window = "24h" }\nbody = { fee = 0.10 }'
+    config = loaded(BASE.replace("#effect", effect) + shop + '\n[reconciler]\nevery = "2s"')
+    [(model, destination)] = config.routes.items()
+    declared = type_of(model)
+    assert (model.__doc__, declared.approval, declared.rate_cap.period) == ("Buy.", True, 60)
+    assert (destination.declaration.tier, destination.declaration.send_timeout) == (Tier.C1, 1.5)
+    assert config.reconcile_every == 2
+    assert request(config, id="A")[3] == b'{"fee":0.10}'
+
+
+@pytest.mark.parametrize(
+    "name", ["from", "order-id", "json", "model_config", "_x", "self", "field_0", "Config", "mro"]
+)
+def test_a_field_may_have_any_name(loaded, name):
+    config = loaded(BASE.replace("{ id", f'{{ "{name}"').replace('["id"]', f'["{name}"]'))
+    assert request(config, **{name: "A"})[3].decode() == f'{{"{name}":"A"}}'
+
+
+@pytest.mark.parametrize(
+    ("kind", "good", "bad"),
+    [
+        ("string", "a", 1),
+        ("integer", 1, True),
+        ("decimal", "1.10", True),
+        ("decimal?", None, 0.1),
+        ("boolean", True, 1),
+        ("object", {"a": Decimal("0.1")}, []),
+        ("array?", [1], {}),
+    ],
+)
+def test_types_are_strict(loaded, kind, good, bad):
+    config = loaded(BASE.replace(" }", f', x = "{kind}" }}'))
+    request(config, id="A", x=good)
+    with pytest.raises(InvalidEffect, match=r"^x: "):
+        request(config, id="A", x=bad)
+
+
+def test_an_integer_identity_is_sent_as_a_number(loaded):
+    config = loaded(BASE.replace('"string"', '"integer"'))
+    assert request(config, id=7)[3] == request(config, id="7")[3] == b'{"id":7}'
+    with pytest.raises(InvalidEffect):
+        request(config, id="seven")
+
+
+def test_values_from_the_environment_are_hidden(loaded, monkeypatch):
+    monkeypatch.setenv("SHOP_KEY", "a&b{c}")
+    monkeypatch.setenv("SHOP_USER", "hunter2")
+    text = BASE.replace("/orders", "/orders?k=${SHOP_KEY}") + 'headers = { X = "${SHOP_USER}" }'
+    config = loaded(text)
+    assert request(config, id="A")[1].endswith("?k=a%26b%7Bc%7D")
+    assert config.destinations["shop"]._wire.secrets.scrub("a&b{c} hunter2") == "[secret] [secret]"
+    monkeypatch.setenv("SHOP_USER", "hunter2\nx")
+    with pytest.raises(ConfigError) as caught:
+        loaded(text)
+    assert "hunter2" not in str(caught.value)
+
+
+def test_python_objects_beside_the_file(loaded, tmp_path):
+    (tmp_path / "beside_config.py").write_text(
+        "from onceward import Effect, FunctionDestination, Identity\n"
+        "class Ping(Effect, name='ping'):\n    id: Identity[str]\n"
+        "pager = FunctionDestination('unnamed', print, probe=None)\n"
+    )
+    text = (
+        '[effects.ping]\npython = "beside_config:Ping"\ndestination = "pager"\n'
+        '[destinations.pager]\nkind = "python"\nobject = "beside_config:pager"'
+    )
+    assert [(m.__name__, d.name) for m, d in loaded(text).routes.items()] == [("Ping", "pager")]
+    with pytest.raises(ConfigError, match="did you mean Ping"):
+        loaded(text.replace(":Ping", ":Pnig"))
+    with pytest.raises(ConfigError, match="the class is named ping"):
+        loaded(text.replace("effects.ping", "effects.pong"))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ("url", "urll", "destinations.shop.urll: unknown key; did you mean url?"),
+        ("identity", "identiy", '"order.create".identiy: unknown key; did you mean identity?'),
+        ('"order.create"', "order.create", 'needs quotes: [effects."order.create"]'),
+        ('"shop"', '"shpo"', "did you mean shop?"),
+        ('"http"', '"ftp"', 'shop.kind: must be "http" or'),
+        ('"string"', '"strng"', "fields.id: 'strng' is not a type; did you mean string?"),
+        ('"string"', '"decimal"', "fields.id: is an identity"),
+        ("#effect", 'wording = ["id"]', "wording: id is already in identity"),
+        ("#effect", "rate_cap = { sends = 0, per = 1 }", ".rate_cap: sends must be at least 1"),
+        ("/orders", "/{nope}", "destinations.shop: {nope} is not a field of order.create"),
+        ("/orders", "/${ONCEWARD_UNSET}", "shop.url: the environment variable ONCEWARD_UNSET"),
+        ("#shop", 'send_timeout = "soon"', "shop.send_timeout: write 'soon' as a duration"),
+        ("#shop", "max_resends = true", "shop.max_resends: must be a whole number"),
+        ("#shop", 'settle_within = "1s"', "shop.settle_within: means nothing without a probe"),
+        ("#shop", "body = { x = nan }", "shop.body: a value in it must be a finite number"),
+        ("#shop", 'probe = { url = "http://127.0.0.1" }', "shop.probe.next_page: is missing"),
+        ("#shop", "= 1", "is not valid TOML"),
+    ],
+)
+def test_a_mistake_names_the_file_the_key_and_the_cure(loaded, old, new, said):
+    with pytest.raises(ConfigError, match=r"onceward\.toml: ") as caught:
+        loaded(BASE.replace(old, new))
+    assert said in str(caught.value)
+
+
+def test_a_missing_file_points_to_init(tmp_path):
+    with pytest.raises(ConfigError, match="onceward init"):
+        load(tmp_path / "none.toml")
