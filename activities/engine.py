@@ -16,6 +16,7 @@ from onceward.core.callers import Caller
 from onceward.core.draft import Draft
 from onceward.core.effects import Intent
 from onceward.core.errors import LedgerUnavailable
+from onceward.core.identity import Subject
 from onceward.core.outcome import Outcome
 from onceward.core.protocol import Claim, Lookup, Rest, Turn
 from onceward.destinations.base import Outbound
@@ -72,11 +73,16 @@ class Engine:
 
         return await self._drive(route, intent.subject.effect_id, decide)
 
-    async def accept(self, intent: Intent, caller: Caller) -> Outcome:
-        """Record a request durably. Someone must then call `resume`, or the reconciler will."""
+    async def accept(self, intent: Intent, caller: Caller) -> tuple[Outcome, bool]:
+        """Record a request durably. If true, call `resume`, or else the reconciler will."""
         rules = self.routes[intent.subject.effect_type].rules
         change = partial(protocol.accept, rules=rules, intent=intent, caller=caller)
         return await self.ledger.apply(intent.subject.effect_id, change, rules.effect_type)
+
+    async def status(self, subject: Subject, caller: Caller) -> Outcome:
+        rules = self.routes[subject.effect_type].rules
+        change = partial(protocol.status, rules=rules, caller=caller)
+        return await self.ledger.apply(subject.effect_id, change, rules.effect_type)
 
     async def resume(self, effect_id: str, effect_type: str, *, retried: bool = False) -> Rest:
         route = self.routes[effect_type]

@@ -3,6 +3,7 @@
 import asyncio
 import signal
 from collections.abc import Coroutine
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -21,6 +22,8 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 LedgerUrl = Annotated[
     str | None, typer.Option("--ledger", help="The ledger's address, in place of ONCEWARD_LEDGER.")
 ]
+ConfigFile = Annotated[Path, typer.Option("--config", help="The configuration file.")]
+DEFAULT_CONFIG = Path("onceward.toml")
 EffectId = Annotated[str, typer.Argument(help="An effect id, its first 8 digits, or a reference.")]
 
 

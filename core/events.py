@@ -74,6 +74,8 @@ class Claimed(_Fact, frozen=True, tag="claimed"):
     """Names the claim. Attempt numbers would not do: a restored ledger hands them out again."""
     deadline: float
     replay: bool = False
+    keyed: bool = False
+    """Sent with a key that the destination was declared to honour."""
 
 
 class Answered(_Fact, frozen=True, tag="answered"):

@@ -23,6 +23,8 @@ from onceward.core.record import (
 from onceward.core.states import OPEN, FindingKind, OutcomeKind
 
 HEARD = 16
+# What a probe proves is followed by a finding, which is not routine.
+_ROUTINE = (events.Probed, events.ProbeRequested, events.Decided, events.Held, events.Accepted)
 
 
 def fold(effect_id: str, entries: Iterable[Entry]) -> Record:
@@ -39,10 +41,12 @@ def heard_key(request_id: str, told: OutcomeKind) -> str:
 def apply(record: Record, event: Event, at: float) -> None:
     record.version += 1
     record.updated_at = at
+    if not isinstance(event, _ROUTINE):
+        record.news = record.version
     match event:
         case events.Named():
             record.subject, record.destination = event.subject, event.destination
-            record.created_at = at
+            record.created_at = record.created_at or at
         case events.Bound():
             record.binding = Binding(event.digest, event.material)
         case events.Accepted():
@@ -110,6 +114,7 @@ def _claimed(record: Record, event: events.Claimed, at: float) -> None:
     if current.first_claim_at is None:
         current.first_claim_at = at
     current.claims += 1
+    current.unkeyed = current.unkeyed or not event.keyed
     current.permit = current.permit and not permitted
     current.absent_since = None
 

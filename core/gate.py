@@ -22,7 +22,9 @@ class Permission(Struct, frozen=True):
 
     @property
     def hold(self) -> Hold | None:
-        return next((check.hold for check in self.checks if check.hold), None)
+        """A missing approval comes first, so that it can be given during a pause."""
+        holds = [check.hold for check in self.checks if check.hold]
+        return max(holds, key=lambda hold: hold.needs_person, default=None)
 
 
 def permission(draft: Draft, declared: EffectType, caller: Caller) -> Permission:

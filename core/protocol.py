@@ -69,20 +69,29 @@ def request(
     return _advance(draft, rules, caller, admitted, token, retried, _variant(draft, intent))
 
 
-def accept(draft: Draft, rules: Rules, intent: Intent, caller: Caller) -> Outcome:
-    """Take a request on for a caller that may leave. `resume` will see it through."""
+def accept(draft: Draft, rules: Rules, intent: Intent, caller: Caller) -> tuple[Outcome, bool]:
+    """Take a request on for a caller that may leave. True means that it now needs a `resume`."""
     record, repeat = draft.record, draft.record.binding is not None
     admitted = _admit(draft, rules, intent, caller)
     if isinstance(admitted, Outcome):
-        return admitted
-    if not any(earlier.covers(caller) for earlier in record.accepted):
+        return admitted, False
+    if new := not any(earlier.covers(caller) for earlier in record.accepted):
         draft.emit(events.Accepted(caller))
     if admitted.hold and not record.hold and record.state is State.PERSISTED:
         draft.emit(events.Held(admitted.hold))
     told = _outcome(draft, caller.request_id)
     if repeat:
         _tell(draft, caller, admitted, told, _variant(draft, intent))
-    return told
+    return told, new
+
+
+def status(draft: Draft, rules: Rules, caller: Caller) -> Outcome:
+    """Where an accepted request stands. This records nothing."""
+    record = draft.record
+    if record.state is State.PERSISTED and not record.accepted:
+        denial = gate.permission(draft, rules.effect_type, caller).denial
+        return outcome.denied(record, denial.evidence if denial else "the gate denied it")
+    return _outcome(draft, caller.request_id)
 
 
 def resume(draft: Draft, rules: Rules, token: str, *, retried: bool) -> Turn:
@@ -121,7 +130,7 @@ def observe(draft: Draft, rules: Rules) -> Lookup | Rest:
 def _admit(draft: Draft, rules: Rules, intent: Intent, caller: Caller) -> gate.Permission | Outcome:
     """Bind a new effect's payload, and answer at once any request that can never lead to a send."""
     record = draft.record
-    if not record.version:
+    if record.destination != rules.destination:
         draft.emit(events.Named(intent.subject, rules.destination))
     _expire(draft)
     allowed = gate.permission(draft, rules.effect_type, caller)
@@ -214,7 +223,8 @@ def _claim(
     checks = (*allowed.checks, gate.dedup(record, sending=True, variant=digest))
     draft.emit(events.Decided(record.decisions + 1, caller, checks, variant=digest))
     attempt = record.claims + 1
-    draft.emit(events.Claimed(attempt, token, draft.now + declared.send_timeout, step.replay))
+    deadline, keyed = draft.now + declared.send_timeout, declared.key_window is not None
+    draft.emit(events.Claimed(attempt, token, deadline, step.replay, keyed))
     return Claim(record.subject, attempt, token, record.reference, payload, caller.request_id)
 
 

@@ -91,6 +91,8 @@ class Round(Struct, omit_defaults=True):
     cancelled: str | None = None
     failure: Failure | None = None
     first_claim_at: float | None = None
+    unkeyed: bool = False
+    """A send went without a key, so declaring a key window later does not make a replay safe."""
     claims: int = 0
     losses: int = 0
     permit: bool = False
@@ -111,6 +113,8 @@ class Record(Struct, omit_defaults=True):
     round: Round
     destination: str = ""
     version: int = 0
+    news: int = 0
+    """The last version that could change a person's mind. Routine probes and repeats don't."""
     created_at: float = 0
     updated_at: float = 0
     reopenings: int = 0

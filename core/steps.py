@@ -120,7 +120,7 @@ def _after_restore(
 def replay_until(record: Record, declared: Declaration) -> float | None:
     """The last moment to claim a replay. A tenth of the window is kept for delay and skew."""
     first = record.round.first_claim_at
-    if declared.key_window is None or first is None:
+    if declared.key_window is None or first is None or record.round.unkeyed:
         return None
     return first + declared.key_window * 0.9 - declared.send_timeout
 

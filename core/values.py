@@ -1,6 +1,7 @@
 """JSON values with exact decimals: their limits, their text, and when two are the same."""
 
 import hashlib
+import json
 import unicodedata
 from collections.abc import Mapping
 from datetime import UTC, date, datetime, time, timedelta
@@ -39,6 +40,29 @@ def loads(text: str | bytes) -> Any:
         raise ValueError("JSON is nested too deeply") from None
     except ArithmeticError:
         raise ValueError("a number is out of range") from None
+
+
+def parse_input(name: str, text: str | bytes) -> Any:
+    """Parse a caller's JSON. What can't be stored is let through, to be refused by its field."""
+    try:
+        return json.loads(
+            text, parse_float=Decimal, parse_constant=Decimal, object_pairs_hook=_once
+        )
+    except RecursionError:
+        raise TooLarge(name, f"is nested more than {MAX_NESTING} deep") from None
+    except (json.JSONDecodeError, UnicodeError) as error:
+        raise InvalidEffect(name, f"is not JSON: {error}") from None
+    except (ValueError, ArithmeticError):
+        raise InvalidEffect(name, f"holds a number of more than {MAX_DIGITS} digits") from None
+
+
+def _once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise InvalidEffect(key, "is given twice")
+        found[key] = value
+    return found
 
 
 def digest(text: str) -> str:

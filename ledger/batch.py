@@ -24,6 +24,7 @@ RECONCILER_GRACE = 2.0
 
 _UPSERT = """
     ON CONFLICT (effect_id) DO UPDATE SET version = excluded.version, state = excluded.state,
+        destination = excluded.destination,
         attention = excluded.attention, check_at = excluded.check_at, record = excluded.record
     WHERE onceward_effects.version < excluded.version
     RETURNING effect_id, number
@@ -86,6 +87,10 @@ class Batch:
         if changed := [effect for effect in self._effects.values() if effect.entries]:
             self._store(changed)
         return results
+
+    @property
+    def changes(self) -> list[tuple[Record, list[Entry]]]:
+        return [(each.record, each.entries) for each in self._effects.values() if each.entries]
 
     def _run(self, write: Write) -> Any:
         effect = self._effects.get(write.effect_id)
@@ -150,7 +155,7 @@ class Batch:
 
     def _store(self, changed: list[_Effect]) -> None:
         database, connection = self._database, self._connection
-        rows = [effect_row(effect.record, self._now) for effect in changed]
+        rows = [effect_row(effect.record, effect.entries[-1]) for effect in changed]
         stored = database.insert(connection, tables.effects, rows, _UPSERT).all()
         numbers = {row[0]: row[1] for row in stored}
         if len(numbers) != len(changed):
@@ -183,7 +188,8 @@ class Batch:
             )
 
 
-def effect_row(record: Record, now: float) -> dict[str, Any]:
+def effect_row(record: Record, last: Entry) -> dict[str, Any]:
+    grace = 0 if isinstance(last.event, events.Signed) else RECONCILER_GRACE
     state, attention = record.state, record.attention
     return {
         "effect_id": record.effect_id,
@@ -194,7 +200,7 @@ def effect_row(record: Record, now: float) -> dict[str, Any]:
         "state": state and state.value,
         "attention": attention and attention.value,
         "created_at": record.created_at,
-        "check_at": now + RECONCILER_GRACE if record.needs_reconciler else None,
+        "check_at": last.at + grace if record.needs_reconciler else None,
         "record": codec.encode(record),
     }
 

@@ -43,6 +43,29 @@ def entry_from(row: Row[*tuple[Any, ...]]) -> Entry:
     return Entry(row.version, row.at, row.state and State(row.state), codec.decode_event(row.body))
 
 
+def drifted(connection: Connection, limit: int | None) -> tuple[int, list[str]]:
+    """How many of the newest effects were checked, and those whose row differs from their fold."""
+    checked, wrong = 0, []
+    query = select(tables.effects).order_by(_effect.number.desc())
+    page = query.limit(500)
+    while (limit is None or checked < limit) and (rows := connection.execute(page).all()):
+        entries: dict[int, list[Entry]] = {row.number: [] for row in rows}
+        events = select(tables.events).where(_event.effect.in_(entries)).order_by(_event.version)
+        for event in connection.execute(events):
+            entries[event.effect].append(entry_from(event))
+        # An effect that moved on between the two reads is compared as it stood at the first.
+        current = select(_effect.number, _effect.version).where(_effect.number.in_(entries))
+        versions = {row.number: row.version for row in connection.execute(current)}
+        for row in rows:
+            folded = fold(row.effect_id, entries[row.number][: row.version])
+            behind = len(entries[row.number]) > versions[row.number]
+            if behind or folded != codec.decode_record(row.record) or folded.state != row.state:
+                wrong.append(row.effect_id)
+        checked += len(rows)
+        page = query.where(_effect.number < rows[-1].number).limit(500)
+    return checked, wrong
+
+
 def id_prefix(text: str) -> str | None:
     """The start of an effect id, from an id, at least 8 digits of one, or a reference."""
     text = text.strip().lower().rstrip(".…")

@@ -1,6 +1,7 @@
 """The ledger's asynchronous face, where concurrent changes come to share a commit."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,12 +14,17 @@ from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError, SQLAlch
 from onceward.core.draft import Draft
 from onceward.core.effects import EffectType
 from onceward.core.errors import LedgerUnavailable
+from onceward.core.events import Entry
+from onceward.core.record import Record
 from onceward.ledger import history, schema
 from onceward.ledger.batch import Batch, Raised, Write
 from onceward.ledger.database import Database, database_at
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+Observer = Callable[[Sequence[tuple[Record, list[Entry]]], float], None]
+"""Told what this process has just committed, and how many seconds that took."""
 
 # Each effect in a transaction takes a slot in PostgreSQL's shared lock table.
 MAX_SHARED = 200
@@ -31,6 +37,7 @@ class Ledger:
         self.database = database_at(database) if isinstance(database, str) else database
         self._queue: deque[tuple[Write, asyncio.Future[Any]]] = deque()
         self._committer: asyncio.Task[None] | None = None
+        self.observers: list[Observer] = []
         # Threads of its own: the host's blocking work must not be able to starve the ledger.
         self._writer = ThreadPoolExecutor(1, "onceward-commit")
         self._readers = ThreadPoolExecutor(4, "onceward-read")
@@ -101,7 +108,9 @@ class Ledger:
         try:
             while self._queue:
                 taken = [self._queue.popleft() for _ in range(min(len(self._queue), MAX_SHARED))]
-                commit = partial(self._commit, [write for write, _ in taken])
+                changes: list[tuple[Record, list[Entry]]] = []
+                commit = partial(self._commit, [write for write, _ in taken], changes)
+                began = time.monotonic()
                 try:
                     results = await self._offload(self._writer, commit)
                 except Exception as error:
@@ -113,18 +122,24 @@ class Ledger:
                         future.set_exception(result.error)
                     else:
                         future.set_result(result)
+                for observer in self.observers if changes else ():
+                    observer(changes, time.monotonic() - began)
         finally:
             self._committer = None
 
-    def _commit(self, writes: Sequence[Write]) -> list[Any]:
+    def _commit(
+        self, writes: Sequence[Write], changes: list[tuple[Record, list[Entry]]]
+    ) -> list[Any]:
         committing = False
 
         def transact() -> list[Any]:
             nonlocal committing
             locks = [name for write in writes for name in write.locks]
             with self.database.writing(locks) as (connection, now):
-                results = Batch(self.database, connection, now, writes).run()
+                batch = Batch(self.database, connection, now, writes)
+                results = batch.run()
                 committing = True
+            changes.extend(batch.changes)
             return results
 
         try:
@@ -134,7 +149,7 @@ class Ledger:
             if outage or len(writes) == 1:
                 return [Raised(self._unavailable(error)) for _ in writes]
         # Nothing was committed and the database is up, so one write is bad. Spare the others.
-        return [self._commit([write])[0] for write in writes]
+        return [self._commit([write], changes)[0] for write in writes]
 
     def _unavailable(self, error: Exception) -> LedgerUnavailable:
         cause = error.orig if isinstance(error, DBAPIError) else error

@@ -1,6 +1,7 @@
 """Finding effects. Every query here follows an index, so its cost does not grow with age."""
 
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +49,16 @@ def find(
     rows = connection.execute(query.order_by(order).limit(limit + 1)).all()
     records = [codec.decode_record(row.record) for row in rows[:limit]]
     return Page(records, rows[limit - 1].number if len(rows) > limit else None)
+
+
+def records(connection: Connection, effect_ids: Sequence[str]) -> list[Record]:
+    stored = connection.scalars(select(_effect.record).where(_effect.effect_id.in_(effect_ids)))
+    return [codec.decode_record(text) for text in stored]
+
+
+def versions(connection: Connection, effect_ids: Sequence[str]) -> dict[str, int]:
+    query = select(_effect.effect_id, _effect.version).where(_effect.effect_id.in_(effect_ids))
+    return {row.effect_id: row.version for row in connection.execute(query)}
 
 
 def count(connection: Connection, wanted: Filter) -> int:

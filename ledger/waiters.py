@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, delete, select
 
+from onceward.core.states import OPEN
 from onceward.ledger import tables
 from onceward.ledger.database import Database
 
@@ -24,5 +25,31 @@ def enlist(database: Database, effect_ids: Sequence[str], workflow_id: str, asle
         return bool(database.insert(connection, tables.waiters, rows, suffix).all())
 
 
-def workflows_of(connection: Connection, effect_id: str) -> list[str]:
-    return list(connection.scalars(select(_row.workflow_id).where(_row.effect_id == effect_id)))
+def workflows_of(connection: Connection, effect_ids: Sequence[str]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {effect_id: [] for effect_id in effect_ids}
+    for row in connection.execute(select(tables.waiters).where(_row.effect_id.in_(effect_ids))):
+        found[row.effect_id].append(row.workflow_id)
+    return found
+
+
+def sleepers(connection: Connection, effect_ids: Sequence[str] | None) -> list[str]:
+    """The workflows asleep on these effects, or on any."""
+    query = select(_row.workflow_id).where(_row.asleep).distinct()
+    if effect_ids is not None:
+        query = query.where(_row.effect_id.in_(effect_ids))
+    return list(connection.scalars(query))
+
+
+def dismiss_settled(database: Database) -> set[str]:
+    """Forget the waiters of settled effects, and return those that were asleep."""
+    effect = tables.effects.c
+    state = select(effect.state).where(effect.effect_id == _row.effect_id).scalar_subquery()
+    query = delete(tables.waiters).where(state.not_in([each.value for each in OPEN]))
+    with database.writing() as (connection, _):
+        gone = connection.execute(query.returning(_row.workflow_id, _row.asleep))
+        return {workflow_id for workflow_id, asleep in gone if asleep}
+
+
+def dismiss(database: Database, workflow_ids: Sequence[str]) -> None:
+    with database.writing() as (connection, _):
+        connection.execute(delete(tables.waiters).where(_row.workflow_id.in_(workflow_ids)))

@@ -20,6 +20,7 @@ from onceward.core.outcome import Outcome, Receipt
 from onceward.core.states import OutcomeKind, State
 
 if TYPE_CHECKING:
+    from onceward.client import AsyncOncewardClient, OncewardClient, ServiceError
     from onceward.destinations.base import Destination, Outbound
     from onceward.destinations.function import FunctionDestination
     from onceward.destinations.http import HttpDestination, Idempotency
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 
 # Loaded on first use: Temporal, SQLAlchemy and httpx together take seconds to import.
 _LAZY = {
+    "client": ("AsyncOncewardClient", "OncewardClient", "ServiceError"),
     "destinations.base": ("Destination", "Outbound"),
     "destinations.function": ("FunctionDestination",),
     "destinations.http": ("HttpDestination", "Idempotency"),
@@ -56,6 +58,7 @@ _LAZY = {
 __all__ = [
     "Absent",
     "Ambiguous",
+    "AsyncOncewardClient",
     "Authority",
     "ConfigError",
     "Destination",
@@ -78,6 +81,7 @@ __all__ = [
     "NotSent",
     "Ok",
     "Onceward",
+    "OncewardClient",
     "OncewardError",
     "Outbound",
     "Outcome",
@@ -86,6 +90,7 @@ __all__ = [
     "RateCap",
     "Receipt",
     "Rejected",
+    "ServiceError",
     "State",
     "Wording",
     "effect_id",

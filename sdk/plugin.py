@@ -12,17 +12,20 @@ from temporalio.plugin import SimplePlugin
 from temporalio.worker import Worker, WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
+from onceward.activities.dispatch import keep_scheduled
 from onceward.activities.engine import Engine
+from onceward.activities.reconciler import Reconciler
 from onceward.activities.routes import Routes
 from onceward.activities.temporal import Activities
 from onceward.core import messages
+from onceward.core.declaration import Duration, seconds
 from onceward.core.effects import Effect, effect_id
 from onceward.core.errors import InvalidEffect, OncewardError
 from onceward.core.messages import Performed, Single, pack, unpack
 from onceward.core.outcome import Outcome
 from onceward.destinations.base import Destination
 from onceward.ledger import Ledger
-from onceward.workflows.drivers import AcceptedWorkflow, EffectWorkflow
+from onceward.workflows.drivers import AcceptedWorkflow, EffectWorkflow, ReconcileWorkflow
 from onceward.workflows.perform import Options, request_of
 
 
@@ -32,14 +35,26 @@ class Onceward(SimplePlugin):
     It leaves the data converter and the payload codec as they are.
     """
 
-    def __init__(self, ledger: str, routes: Mapping[type[Effect], Destination]) -> None:
+    def __init__(
+        self,
+        ledger: str,
+        routes: Mapping[type[Effect], Destination],
+        *,
+        reconcile_every: Duration | None = "10s",
+        sweep_every: Duration = "5m",
+    ) -> None:
+        """With `reconcile_every=None` these workers add no Schedule, and leave that to others."""
+        self._every = (
+            None if reconcile_every is None else seconds("reconcile_every", reconcile_every)
+        )
         self.engine = Engine(Ledger(ledger), Routes(routes))
         self._users = 0
         activities = Activities(self.engine)
+        reconciler = Reconciler(self.engine, seconds("sweep_every", sweep_every))
         super().__init__(
             "onceward.Onceward",
-            activities=[activities.perform, activities.resume],
-            workflows=[EffectWorkflow, AcceptedWorkflow],
+            activities=[activities.perform, activities.resume, reconciler.reconcile],
+            workflows=[EffectWorkflow, AcceptedWorkflow, ReconcileWorkflow],
             workflow_runner=_pass_through,
             # Otherwise an invalid effect would fail its workflow task, which repeats for ever.
             workflow_failure_exception_types=[OncewardError],
@@ -48,10 +63,16 @@ class Onceward(SimplePlugin):
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
         # Not `run_context`, which would make replay tests need a database.
         self._users += 1
+        keeper = None
         try:
             await self.engine.open()
+            if self._every is not None:
+                schedule = keep_scheduled(worker.client, worker.task_queue, self._every)
+                keeper = asyncio.create_task(schedule)
             await next(worker)
         finally:
+            if keeper:
+                keeper.cancel()
             self._users -= 1
             if not self._users:
                 await asyncio.shield(self.engine.close())

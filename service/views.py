@@ -6,9 +6,13 @@ from typing import Any
 import msgspec
 
 from onceward.core import timeline, values
+from onceward.core.actions import Result, legal
+from onceward.core.controls import Control
 from onceward.core.events import Entry
+from onceward.core.outcome import Outcome
 from onceward.core.record import Finding, Record
 from onceward.ledger.history import History
+from onceward.ledger.search import Page
 
 
 def moment(seconds: float) -> str:
@@ -46,6 +50,7 @@ def detail(history: History) -> dict[str, Any]:
         "fields": stored(record.binding.digest if record.binding else None),
         "result": stored(record.proof.result if record.proof else None),
         "erased": record.erased,
+        "actions": legal(record),
         "findings": [_finding(finding) for finding in record.findings],
         "events": [event(entry) for entry in history.entries],
     }
@@ -70,3 +75,37 @@ def _finding(finding: Finding) -> dict[str, Any]:
         "open": finding.open,
         "resolution": msgspec.to_builtins(finding.resolution),
     }
+
+
+def outcome(told: Outcome) -> dict[str, Any]:
+    receipt = told.receipt
+    return {
+        "effect_id": told.effect_id,
+        "outcome": told.kind,
+        "state": told.state,
+        "message": told.message,
+        "result": receipt.result if receipt else None,
+        "destination_id": receipt.destination_id if receipt else None,
+        "reference": receipt.reference if receipt else None,
+        "differing": told.differing,
+        "hold": told.hold,
+    }
+
+
+def control(order: Control) -> dict[str, Any]:
+    return {
+        "order": order.order,
+        "target": order.target,
+        "name": order.name,
+        "by": order.signature.by,
+        "reason": order.signature.reason,
+        "at": moment(order.at),
+    }
+
+
+def page(found: Page) -> dict[str, Any]:
+    return {"effects": [summary(record) for record in found.records], "next": found.cursor}
+
+
+def acted(result: Result, record: Record) -> dict[str, Any]:
+    return {"result": result, "message": result.message, **summary(record)}

@@ -1,12 +1,15 @@
 """The workflows that the plugin registers."""
 
+from datetime import timedelta
+
 from msgspec import ValidationError
 from temporalio import workflow
+from temporalio.common import RetryPolicy
 
 from onceward.core import messages
 from onceward.core.errors import InvalidEffect
 from onceward.core.messages import Message, Perform, Single, pack, unpack
-from onceward.workflows.waiting import run_to_end
+from onceward.workflows.waiting import HEARTBEAT_TIMEOUT, run_to_end
 
 
 @workflow.defn(
@@ -29,3 +32,17 @@ class AcceptedWorkflow:
     @workflow.run
     async def run(self, message: Message) -> None:
         await run_to_end(messages.RESUME, message)
+
+
+@workflow.defn(name=messages.RECONCILE_WORKFLOW)
+class ReconcileWorkflow:
+    """One pass of the reconciler. A Schedule starts it, so a failed pass is simply the next one."""
+
+    @workflow.run
+    async def run(self) -> None:
+        await workflow.execute_activity(
+            messages.RECONCILE,
+            start_to_close_timeout=timedelta(minutes=10),
+            heartbeat_timeout=HEARTBEAT_TIMEOUT,
+            retry_policy=RetryPolicy(maximum_attempts=2),
+        )

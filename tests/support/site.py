@@ -11,6 +11,7 @@ from temporalio.client import Client
 from temporalio.worker import Worker
 
 from onceward import Onceward, effect_id
+from onceward.activities.dispatch import schedule_id
 from onceward.contrast.shop import SCOPE, Order
 from tests.support import flows
 
@@ -35,14 +36,16 @@ class Site:
 
 
 @asynccontextmanager
-async def site(address, ledger_url, routes, workflows=(), **client_options):
-    plugin = Onceward(ledger_url, routes)
+async def site(address, ledger_url, routes, workflows=(), reconcile=None, **client_options):
+    plugin = Onceward(ledger_url, routes, reconcile_every=reconcile)
     client = await Client.connect(address, plugins=[plugin], **client_options)
     queue = uuid.uuid4().hex
     known = [flows.Place, flows.TryPlace, flows.PlainActivity, *workflows]
     await plugin.engine.open()
     async with Worker(client, task_queue=queue, workflows=known, activities=[flows.nothing]):
         yield Site(client, plugin, queue)
+    if reconcile:
+        await client.get_schedule_handle(schedule_id(queue)).delete()
 
 
 async def reset(client, handle):

@@ -1,0 +1,163 @@
+"""Tokens, bounded and exact JSON, and errors: what every route has in common."""
+
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
+from pydantic import BaseModel, ConfigDict
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from onceward.core import values
+from onceward.core.callers import Signature, sign
+from onceward.core.errors import (
+    ActionRefused,
+    InvalidEffect,
+    LedgerUnavailable,
+    OncewardError,
+    TooLarge,
+    UnknownEffect,
+)
+from onceward.service.node import Node
+from onceward.service.tokens import Access
+
+# Room for the largest fields with every character escaped.
+MAX_BODY = 2 * 1024 * 1024
+
+STATUSES: dict[type[OncewardError], int] = {
+    TooLarge: 413,
+    InvalidEffect: 422,
+    UnknownEffect: 404,
+    ActionRefused: 409,
+    LedgerUnavailable: 503,
+}
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class SignedBody(Body):
+    by: str
+    """The name of the person who decided."""
+    reason: str
+
+    @property
+    def signature(self) -> Signature:
+        return sign(self.by, self.reason)
+
+
+class Problem(BaseModel):
+    message: str
+    field: str | None = None
+
+
+class Json(Response):
+    media_type = "application/json"
+
+    def render(self, content: object) -> bytes:
+        return values.dumps(content).encode()
+
+
+def node_of(request: Request) -> Node:
+    node: Node = request.app.state.node
+    return node
+
+
+def guarded(needed: Access, max_body: int = MAX_BODY) -> APIRouter:
+    """A router that checks the token before it reads a byte of the body."""
+
+    class Route(APIRoute):
+        def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+            handle = super().get_route_handler()
+
+            async def checked(request: Request) -> Response:
+                _authorise(request, needed)
+                return await handle(
+                    await _parsed(request, max_body) if self.body_field else request
+                )
+
+            return checked
+
+    problems: dict[int | str, dict[str, Any]] = {
+        status: {"model": Problem} for status in (401, 403, *STATUSES.values())
+    }
+    return APIRouter(route_class=Route, responses=problems, tags=[needed.value])
+
+
+def _authorise(request: Request, needed: Access) -> None:
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    access = request.app.state.tokens.access(token) if scheme.lower() == "bearer" else None
+    if access is None:
+        message = "send a valid token as 'Authorization: Bearer TOKEN'"
+        raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+    if access not in (needed, Access.OPERATOR):
+        raise HTTPException(403, "this needs the operator token")
+
+
+class _Parsed(Request):
+    document: object
+
+    async def body(self) -> bytes:
+        return b"parsed"
+
+    async def json(self) -> object:
+        return self.document
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    too_large = TooLarge("body", f"is larger than {limit // 1024} KiB")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > limit:
+                raise too_large
+    except ClientDisconnect:
+        raise InvalidEffect("body", "ended early") from None
+    return bytes(body)
+
+
+async def _parsed(request: Request, limit: int) -> Request:
+    """FastAPI would round decimals through floats, and would ignore JSON sent by a bare curl."""
+    parsed = _Parsed({**request.scope, "headers": [(b"content-type", b"application/json")]})
+    parsed.document = values.parse_input("body", await read_body(request, limit))
+    return parsed
+
+
+def handle_errors(app: FastAPI) -> None:
+    async def refused(_: Request, error: Exception) -> Response:
+        status = next(code for kind, code in STATUSES.items() if isinstance(error, kind))
+        if isinstance(error, LedgerUnavailable):
+            message = "The ledger is unavailable, so this was not acknowledged. Ask again."
+            return Json({"message": message}, status, {"Retry-After": "1"})
+        field = {"field": error.field} if isinstance(error, InvalidEffect) else {}
+        return Json({"message": values.brief(str(error), 2000), **field}, status)
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(request: Request, error: RequestValidationError) -> Response:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"][1:] or first["loc"]))
+        return await refused(request, InvalidEffect(field, first["msg"]))
+
+    @app.exception_handler(HTTPException)
+    async def plain(_: Request, error: HTTPException) -> Response:
+        return Json({"message": error.detail}, error.status_code, error.headers)
+
+    for kind in STATUSES:
+        app.add_exception_handler(kind, refused)
+
+    describe = app.openapi
+
+    def with_tokens() -> dict[str, Any]:
+        document = describe()
+        schemes = {"token": {"type": "http", "scheme": "bearer"}}
+        document["components"]["securitySchemes"], document["security"] = schemes, [{"token": []}]
+        document["paths"]["/healthz"]["get"]["security"] = []
+        return document
+
+    app.openapi = with_tokens  # type: ignore[method-assign]

@@ -1,0 +1,61 @@
+"""Running the service, or a worker alone, until told to stop."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+
+from onceward.core.errors import ConfigError
+from onceward.service.api import build_app
+from onceward.service.node import Node
+from onceward.service.tokens import Tokens
+from onceward.service.workers import stop_signal
+
+log = logging.getLogger("onceward.server")
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # The order of shutdown is ours to decide.
+
+
+async def serve(node: Node, host: str, port: int) -> None:
+    stop = stop_signal()
+    app = build_app(node, Tokens.load(node.settings.home))
+    with _bound(host, port) as listener:
+        async with node.running():
+            options = uvicorn.Config(
+                app, log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=5
+            )
+            server = _Server(options)
+            serving = asyncio.create_task(server.serve([listener]))
+            log.info("serving", extra={"url": f"http://{host}:{port}"})
+            stopping = asyncio.create_task(stop.wait())
+            await asyncio.wait([serving, stopping], return_when=asyncio.FIRST_COMPLETED)
+            node.intake.close()
+            server.should_exit = True
+            await serving
+
+
+async def work(node: Node) -> None:
+    stop = stop_signal()
+    async with node.running():
+        await stop.wait()
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    """Bound early, so that a port in use is reported before anything else has started."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM
+        )[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        raise ConfigError(f"can't listen on {host}:{port}: {error.strerror}") from None
+    return listener
