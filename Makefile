@@ -7,13 +7,16 @@ INSTALL := PYTHONWARNINGS=ignore $(BIN)/pip install --quiet --constraint constra
 LINKED := .venv/.linked-$(firstword $(shell echo $(SOURCES) | cksum))
 LINK := --no-build-isolation --config-settings editable_mode=strict --editable
 
-.PHONY: demo test lint install dev
+.PHONY: demo test soak lint install dev
 
 demo: install
 	$(BIN)/onceward demo
 
 test: dev
 	$(BIN)/pytest --numprocesses 3 --dist worksteal
+
+soak: dev
+	$(BIN)/python -m tests.soak
 
 lint: dev
 	$(BIN)/ruff check .
