@@ -1,0 +1,65 @@
+"""Workflows that an earlier release started must carry on under this one."""
+
+import json
+
+import pytest
+from temporalio.client import WorkflowHistory
+from temporalio.worker import Replayer
+
+from onceward import Onceward
+from onceward.activities.routes import Routes
+from onceward.core import messages, values
+from tests.upgrade.declared import Refunding, fixtures, routes
+
+PATHS = sorted(fixtures().glob("*/histories/*.json"))
+NOWHERE = "http://127.0.0.1"  # Nothing is sent here.
+
+every_history = pytest.mark.parametrize("path", PATHS, ids=lambda p: f"{p.parts[-3]}-{p.stem}")
+
+
+def load(path):
+    stored = json.loads(path.read_text(encoding="utf-8"))
+    return WorkflowHistory.from_json(stored.pop("workflowId"), stored)
+
+
+def attributes(history, kind):
+    field = f"{kind}_event_attributes"
+    return [getattr(event, field) for event in history.events if event.HasField(field)]
+
+
+def test_the_histories_cover_every_workflow_and_a_wake():
+    histories = [load(path) for path in PATHS]
+    started = [each for h in histories for each in attributes(h, "workflow_execution_started")]
+    signals = [each for h in histories for each in attributes(h, "workflow_execution_signaled")]
+    assert {each.workflow_type.name for each in started} >= {
+        "Refunding",
+        messages.EFFECT_WORKFLOW,
+        messages.ACCEPTED_WORKFLOW,
+        messages.RECONCILE_WORKFLOW,
+    }
+    assert {each.signal_name for each in signals} == {messages.WAKE}
+
+
+@every_history
+async def test_it_replays(path, sqlite_url):
+    plugin = Onceward(sqlite_url, routes(NOWHERE))
+    await Replayer(workflows=[Refunding], plugins=[plugin]).replay_workflow(load(path))
+
+
+@every_history
+def test_its_activity_inputs_still_decode(path):
+    # A replay never looks at these, but a pending activity is retried with them.
+    scheduled = attributes(load(path), "activity_task_scheduled")
+    assert scheduled
+    for activity in scheduled:
+        name = activity.activity_type.name
+        arguments = [json.loads(payload.data) for payload in activity.input.payloads]
+        if name == messages.PERFORM:
+            [request] = messages.unpack(*arguments, messages.Perform).requests
+            fields = values.loads(request.payload)
+            assert Routes(routes(NOWHERE)).intent(request.effect_type, request.scope, fields)
+        elif name == messages.RESUME:
+            [ticket] = messages.unpack(*arguments, messages.Resume).tickets
+            assert (len(ticket.effect_id), ticket.effect_type) == (64, "refund.create")
+        else:
+            assert (name, arguments) == (messages.RECONCILE, [])
