@@ -7,7 +7,7 @@ INSTALL := PYTHONWARNINGS=ignore $(BIN)/pip install --quiet --constraint constra
 LINKED := .venv/.linked-$(firstword $(shell echo $(SOURCES) | cksum))
 LINK := --no-build-isolation --config-settings editable_mode=strict --editable
 
-.PHONY: demo test soak lint install dev
+.PHONY: demo test test-containers soak lint install dev
 
 demo: install
 	$(BIN)/onceward demo
@@ -17,6 +17,9 @@ test: dev
 
 soak: dev
 	$(BIN)/python -m tests.soak
+
+test-containers: dev
+	$(BIN)/pytest -ra tests/containers
 
 lint: dev
 	$(BIN)/ruff check .
