@@ -9,6 +9,7 @@ from onceward.core.actions import Verb
 from onceward.core.states import Hold, State
 from tests.processes.fleet import results
 from tests.processes.workers import KINDS, Point
+from tests.support.waiting import eventually
 
 ONE_EACH = dict.fromkeys(KINDS, 1)
 
@@ -40,12 +41,23 @@ async def test_sigkill(fleet, point, state, landed, decision):
     assert await fleet.made() == ONE_EACH
 
 
+async def thaw_once_parked(fleet, victim):
+    parked = await fleet.until("blind", "blind", hold=Hold.PARKED)
+    victim.signal(SIGCONT)
+
+    async def doubt_ended():
+        return (await fleet.history("blind", "blind")).record.state is not State.AMBIGUOUS
+
+    await eventually(doubt_ended)
+    # This decides nothing. It spares the wait for the parked workflow's next poll.
+    await fleet.operator.notify([parked])
+
+
 async def test_a_claim_that_thaws_after_its_deadline_sends_nothing(fleet):
     victim, handles = await fleet.strike(Point.AFTER_CLAIM, SIGSTOP)
     await fleet.worker()
     await results([handles["keyed"], handles["bounded"]])
-    await fleet.until("blind", "blind", hold=Hold.PARKED)
-    victim.signal(SIGCONT)
+    await thaw_once_parked(fleet, victim)
     # Its word that it sent nothing ends the doubt, with no person needed.
     await results(handles.values())
     assert await victim.stop() == 0
@@ -57,8 +69,7 @@ async def test_a_receipt_that_thaws_after_its_deadline_is_kept(fleet):
     victim, handles = await fleet.strike(Point.AFTER_SEND, SIGSTOP)
     await fleet.worker()
     await results([handles["keyed"], handles["bounded"]])
-    await fleet.until("blind", "blind", hold=Hold.PARKED)
-    victim.signal(SIGCONT)
+    await thaw_once_parked(fleet, victim)
     [receipt] = await results([handles["blind"]])
     assert await victim.stop() == 0
     [made] = await fleet.reference.committed(order_id="blind")
