@@ -6,7 +6,18 @@ Each public function here is the body of one ledger transaction, and is safe to 
 from collections.abc import Sequence
 
 from onceward.core import events, steps
-from onceward.core.answers import Absent, Ambiguous, Answer, Match, Ok, Present, Sighting
+from onceward.core.answers import (
+    Absent,
+    Ambiguous,
+    Answer,
+    Match,
+    NotSent,
+    Ok,
+    Present,
+    Rejected,
+    Sighting,
+)
+from onceward.core.controls import declared_restore
 from onceward.core.draft import Draft
 from onceward.core.identity import Subject
 from onceward.core.outcome import Outcome, outcome_of
@@ -29,6 +40,10 @@ def record_answer(draft: Draft, rules: Rules, claim: Claim, answer: Answer) -> O
             _weigh(draft, event, unexpected=lost)
     elif attempt and attempt.fate is not Fate.OK:
         news = attempt.fate is Fate.OPEN or not isinstance(answer, Ambiguous)
+        restored_at = declared_restore(draft.standing) if isinstance(answer, Rejected) else None
+        if isinstance(answer, Rejected) and (restored_at or 0) >= attempt.claimed_at:
+            # A later attempt that the ledger has forgotten may have succeeded.
+            answer = NotSent(f"rejected before a restore: {answer.reason}")
         if news:
             draft.emit(events.Answered(claim.attempt, claim.token, claim.reference, answer))
     return outcome_of(record, claim.request_id, draft.payload)

@@ -213,7 +213,7 @@ def _acted(record: Record, event: events.Action, at: float) -> None:
             if record.proof is None and current.failure is None:
                 current.cancelled = said
             if event.unverified:
-                record.watched_since = at
+                current.unverified, record.watched_since = True, at
         case events.Approved():
             current.approved, record.hold = event.digest, None
         case events.Released():

@@ -40,7 +40,7 @@ def permission(draft: Draft, declared: EffectType, caller: Caller) -> Permission
 def deny_list(draft: Draft, declared: EffectType) -> Check:
     name, record = CheckName.DENY_LIST, draft.record
     if record.round.cancelled is not None:
-        return Check(name, Verdict.DENY, f"it was cancelled by {record.round.cancelled}")
+        return Check(name, Verdict.DENY, record.cancellation)
     controls = [
         control
         for target in (

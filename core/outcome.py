@@ -53,7 +53,7 @@ def outcome_of(record: Record, request_id: str, payload: Callable[[str], str | N
     if failure := record.round.failure:
         return Outcome(record.effect_id, OutcomeKind.FAILED, state, _failed(failure))
     if state is State.CANCELLED:
-        return denied(record, f"it was cancelled by {record.round.cancelled}")
+        return denied(record, record.cancellation)
     why = f" {record.hold.why}" if record.hold else ""
     if state in IN_DOUBT:
         message = (

@@ -63,6 +63,10 @@ def request(
     draft: Draft, rules: Rules, intent: Intent, caller: Caller, token: str, *, retried: bool
 ) -> Turn:
     """A turn for a caller that brings its own payload and stays until it has an answer."""
+    if draft.record.round.unverified:  # Look for a forgotten send before saying "cancelled".
+        _introduce(draft, rules, intent)
+        if isinstance(steps.next_step(draft.record, rules.declaration, draft.now), steps.Probe):
+            return _lookup(draft)
     admitted = _admit(draft, rules, intent, caller)
     if isinstance(admitted, Outcome):
         return Rest(admitted)
@@ -127,12 +131,19 @@ def observe(draft: Draft, rules: Rules) -> Lookup | Rest:
     return Rest(_outcome(draft, ""), until and until - draft.now)
 
 
-def _admit(draft: Draft, rules: Rules, intent: Intent, caller: Caller) -> gate.Permission | Outcome:
-    """Bind a new effect's payload, and answer at once any request that can never lead to a send."""
+def _introduce(draft: Draft, rules: Rules, intent: Intent) -> None:
     record = draft.record
     if record.destination != rules.destination:
         draft.emit(events.Named(intent.subject, rules.destination))
+    if record.round.unverified and record.binding is None:  # The watch needs fields to probe with.
+        draft.emit(events.Bound(draft.keep(intent.payload), intent.material))
     _expire(draft)
+
+
+def _admit(draft: Draft, rules: Rules, intent: Intent, caller: Caller) -> gate.Permission | Outcome:
+    """Bind a new effect's payload, and answer at once any request that can never lead to a send."""
+    record = draft.record
+    _introduce(draft, rules, intent)
     allowed = gate.permission(draft, rules.effect_type, caller)
     state, binding = record.state, record.binding
     if binding and state is not State.CANCELLED and binding.material != intent.material:

@@ -89,6 +89,8 @@ class Round(Struct, omit_defaults=True):
 
     approved: str | None = None
     cancelled: str | None = None
+    unverified: bool = False
+    """Cancelled while a restore was declared, so a forgotten send may exist."""
     failure: Failure | None = None
     first_claim_at: float | None = None
     unkeyed: bool = False
@@ -159,6 +161,11 @@ class Record(Struct, omit_defaults=True):
             for attempt in self.attempts
             if attempt.fate in (Fate.OPEN, Fate.DOUBTFUL) and attempt.reference == self.reference
         ]
+
+    @property
+    def cancellation(self) -> str:
+        caveat = " (after a restore, so an earlier send may have happened)" * self.round.unverified
+        return f"it was cancelled by {self.round.cancelled}{caveat}"
 
     @property
     def copies(self) -> int:

@@ -1,0 +1,62 @@
+import gc
+import itertools
+
+import pytest
+
+from tests.simulator.mutants import MUTANTS, hunt
+from tests.simulator.world import World
+
+pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+
+# Where each search starts. If a change to the simulator moves the catch, the search goes on.
+CAUGHT_BY = {
+    "send_on_an_unconfirmed_claim": 38,
+    "send_after_the_deadline": 409,
+    "an_expired_claim_permits_a_send": 3,
+    "a_refusal_speaks_for_every_attempt": 14,
+    "probes_cover_only_the_latest_reference": 270,
+    "absence_counts_at_once": 74,
+    "a_failed_probe_is_absence": 112,
+    "a_probe_is_dated_by_its_end": 6951,
+    "a_replay_skips_the_gate": 28,
+    "a_doubt_can_be_denied": 20,
+    "a_late_receipt_is_dropped": 20,
+    "nothing_is_watched": 231,
+    "the_reconciler_sends": 107,
+    "accepted_effects_are_not_restarted": 5,
+    "a_cancel_is_never_too_late": 4,
+    "a_cancel_of_an_unseen_identity_is_forgotten": 3,
+    "a_restore_is_ignored": 10,
+    "a_restore_holds_nothing": 804,
+    "replays_go_on_to_the_windows_end": 3085,
+    "keys_are_never_replayed": 14,
+    "a_resend_takes_the_latest_wording": 0,
+}
+# docs/testing.md says why, and names the tests that guard these rules instead.
+NOT_CAUGHT = {"one_absent_probe_is_enough", "a_decision_may_be_stale"}
+
+
+@pytest.fixture(autouse=True)
+def bury_dead_processes():
+    yield
+    gc.collect()
+
+
+@pytest.mark.parametrize("first", range(0, 500, 100))
+def test_the_promises_hold(first):
+    reports = [World(seed).run() for seed in range(first, first + 100)]
+    assert [str(report) for report in reports if report.violations] == []
+    for fault in ("crash", "freeze", "commit_unknown", "drop", "lose_reply", "shared commits"):
+        assert sum(report.tally[fault] for report in reports) > 0
+
+
+def test_a_seed_replays_exactly():
+    assert [World(seed).run() for seed in range(15)] == [World(seed).run() for seed in range(15)]
+
+
+@pytest.mark.parametrize("name", sorted(MUTANTS.keys() - NOT_CAUGHT))
+def test_it_notices_a_missing_rule(name, monkeypatch):
+    report = hunt(name, monkeypatch, itertools.count(CAUGHT_BY[name]))
+    assert not any("raised" in violation for violation in report.violations)
+    monkeypatch.undo()
+    assert World(report.seed).run().violations == []
