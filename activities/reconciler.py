@@ -39,6 +39,8 @@ class Reconciler:
         now, stop_at = await ledger.now(), loop.time() + PASS_TIME
         while loop.time() < stop_at and (due := await ledger.read(agenda.due, types, now, PAGE)):
             await self._restart(client, task_queue, [each for each in due if each.accepted])
+            if unparked := [each.effect_id for each in due if each.round.unparked]:
+                await dispatch.wake(client, ledger, await ledger.read(waiters.sleepers, unparked))
             delays = await asyncio.gather(*(self._visit(record, now) for record in due))
             await ledger.run(agenda.postpone, list(zip(due, delays, strict=True)))
         await dispatch.wake(client, ledger, await ledger.run(waiters.dismiss_settled))

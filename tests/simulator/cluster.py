@@ -9,6 +9,7 @@ from temporalio.client import WorkflowExecutionStatus
 
 from onceward.core.errors import LedgerUnavailable
 from onceward.core.messages import Resume, unpack
+from onceward.ledger import waiters
 
 HEARTBEAT_TIMEOUT = 3.0
 
@@ -57,7 +58,8 @@ class Cluster:
                 async with asyncio.timeout(max(min(waiting, default=0), 0.3)):
                     await alarm.wait()
 
-    def start(self, name, work):
+    def start(self, name, work, effect_ids):
+        waiters.enlist(self.world.store, effect_ids, name, asleep=True)
         self.workflows[name] = self.world.background(work)
 
     def wake(self):
@@ -67,11 +69,12 @@ class Cluster:
     # What the production reconciler calls on a Temporal client.
 
     async def start_workflow(self, _, message, *, id, **options):
+        tickets = unpack(message, Resume).tickets
         steps = [
             lambda engine, retried, t=t: engine.resume(t.effect_id, t.effect_type, retried=retried)
-            for t in unpack(message, Resume).tickets
+            for t in tickets
         ]
-        self.start(id, self.drive(steps))
+        self.start(id, self.drive(steps), [ticket.effect_id for ticket in tickets])
 
     def get_workflow_handle(self, name):
         async def describe(**_):
@@ -79,4 +82,8 @@ class Cluster:
             status = WorkflowExecutionStatus.COMPLETED if ended else WorkflowExecutionStatus.RUNNING
             return SimpleNamespace(status=status)
 
-        return SimpleNamespace(describe=describe)
+        async def signal(*_, **options):
+            if not self.workflows[name].done():
+                self.wake()
+
+        return SimpleNamespace(describe=describe, signal=signal)

@@ -116,7 +116,8 @@ class World:
         batch = [intent_of(Payment(key=key, note=random.choice("ab")), "s") for key in keys]
         if random.random() < 0.7:
             patience = random.choice([0, float("inf"), float("inf")])
-            self.cluster.start(caller.request_id, self._perform(batch, caller, patience))
+            ids = [intent.subject.effect_id for intent in batch]
+            self.cluster.start(caller.request_id, self._perform(batch, caller, patience), ids)
             return
         # The service acknowledges, and then dies before it starts a workflow.
         told = await self.cluster.attempt(lambda worker: worker.engine.accept(batch[0], caller))
