@@ -1,6 +1,6 @@
 """An operator's decisions about one effect."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,14 +10,13 @@ from onceward.cli.common import (
     EffectId,
     Json,
     LedgerUrl,
+    json_object,
     out,
     plain,
     print_json,
 )
 from onceward.cli.operating import By, Reason, operate, signed
-from onceward.core import values
 from onceward.core.actions import Result, Verb
-from onceward.core.errors import InvalidEffect
 
 if TYPE_CHECKING:
     from onceward.service.operator import Acted
@@ -39,13 +38,6 @@ def _report(acted: "Acted", json: bool) -> None:
         state = f"{record.effect_id[:12]} is {record.state or 'no effect'}"
         out.print(plain(f"{acted.result.message} {state}, at version {record.version}."))
     raise typer.Exit(1 if acted.result is Result.TOO_LATE else 0)
-
-
-def _object(name: str, text: str) -> dict[str, Any]:
-    parsed = values.parse_input(name, text)
-    if not isinstance(parsed, dict):
-        raise InvalidEffect(name, 'must be a JSON object, such as {"order_id": "9410"}')
-    return parsed
 
 
 def _add_plain(verb: Verb) -> None:
@@ -100,7 +92,7 @@ def reopen(
     json: Json = False,
 ) -> None:
     given = (Verb.REOPEN, effect_id, signed(by, reason), version)
-    corrected = None if fields is None else _object("fields", fields)
+    corrected = None if fields is None else json_object("fields", fields)
     needed = None if fields is None else config
     _report(operate(ledger, lambda it: it.act(*given, fields=corrected), needed), json)
 
@@ -134,7 +126,7 @@ def compensate(
     json: Json = False,
 ) -> None:
     given = (effect_id, signed(by, reason), version, finding)
-    remedy = (effect_type, scope, _object("fields", fields))
+    remedy = (effect_type, scope, json_object("fields", fields))
     _report(operate(ledger, lambda it: it.compensate(*given, *remedy), config), json)
 
 
@@ -149,5 +141,5 @@ def cancel_identity(
     json: Json = False,
 ) -> None:
     """Cancel by business identity, whether or not a request has arrived yet."""
-    given = (effect_type, scope, _object("identity", identity), signed(by, reason))
+    given = (effect_type, scope, json_object("identity", identity), signed(by, reason))
     _report(operate(ledger, lambda it: it.cancel_identity(*given)), json)

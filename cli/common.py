@@ -2,16 +2,18 @@
 
 import asyncio
 import signal
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 import typer
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
 from onceward.core import values
+from onceward.core.errors import InvalidEffect
 
 T = TypeVar("T")
 
@@ -37,6 +39,23 @@ def print_json(value: object) -> None:
     text = msgspec.json.format(values.dumps(value), indent=2)
     # JSON escapes only the first 32 control characters, and terminals obey others.
     print("".join(c if c.isprintable() or c == "\n" else _escaped(c) for c in text))
+
+
+def json_object(name: str, text: str) -> dict[str, Any]:
+    parsed = values.parse_input(name, text)
+    if not isinstance(parsed, dict):
+        raise InvalidEffect(name, 'must be a JSON object, such as {"order_id": "9410"}')
+    return parsed
+
+
+def print_checks(checks: Iterable[tuple[str, str, str]]) -> None:
+    """Each is a grade, a name and a detail."""
+    table = Table(box=None, show_header=False, pad_edge=False)
+    for grade, name, detail in checks:
+        colour = {"ok": "green", "failed": "red"}.get(grade, "yellow")
+        table.add_row(plain(grade, colour), plain(name, "bold"), plain(detail))
+    table.columns[2].overflow = "fold"
+    out.print(table)
 
 
 def _escaped(character: str) -> str:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.table import Table
 
 from onceward.cli.common import (
     DEFAULT_CONFIG,
@@ -16,6 +15,7 @@ from onceward.cli.common import (
     LedgerUrl,
     out,
     plain,
+    print_checks,
     print_json,
     run,
 )
@@ -118,11 +118,5 @@ def doctor(
     if json:
         print_json({"healthy": healthy, "checks": [dataclasses.asdict(each) for each in found]})
     else:
-        colours = {Health.OK: "green", Health.WARNING: "yellow", Health.FAILED: "red"}
-        table = Table(box=None, show_header=False, pad_edge=False)
-        for each in found:
-            health = plain(each.health, colours[each.health])
-            table.add_row(health, plain(each.check, "bold"), plain(each.detail))
-        table.columns[2].overflow = "fold"
-        out.print(table)
+        print_checks((each.health, each.check, each.detail) for each in found)
     raise typer.Exit(0 if healthy else 1)

@@ -6,8 +6,6 @@ from hypothesis import settings
 
 from onceward.contrast.proxy import FaultProxy
 from onceward.contrast.reference import ReferenceProcess
-from onceward.service.embedded import start_dev_server
-from onceward.service.processes import free_port
 from tests.support.servers import Postgres
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -23,14 +21,6 @@ def postgres():
     server = asyncio.run(Postgres().start())
     yield server
     asyncio.run(server.remove())
-
-
-@pytest.fixture(scope="session")
-def temporal_address(tmp_path_factory):
-    port = free_port()
-    server = asyncio.run(start_dev_server(tmp_path_factory.mktemp("temporal"), port))
-    yield f"127.0.0.1:{port}"
-    asyncio.run(server.kill())
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,146 @@
+"""Finding out whether a destination's declaration is true, by sending it real samples."""
+
+import asyncio
+import dataclasses
+import time
+import uuid
+from dataclasses import dataclass
+from enum import StrEnum
+
+from onceward.activities import calls
+from onceward.core.answers import Absent, Answer, Indeterminate, Ok, Present, Sighting
+from onceward.core.declaration import spell
+from onceward.core.effects import Effect, intent_of
+from onceward.core.identity import reference_of
+from onceward.destinations.base import Destination, Outbound
+
+MARK = "onceward-verify"
+
+
+class Grade(StrEnum):
+    OK = "ok"
+    NOTE = "note"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class Observation:
+    check: str
+    grade: Grade
+    detail: str
+
+
+def observed(check: str, good: object, detail: str) -> Observation:
+    return Observation(check, Grade.OK if good else Grade.FAILED, detail)
+
+
+class Trial:
+    """One effect under a reference that has never been used. No ledger is involved."""
+
+    def __init__(self, destination: Destination, effect: Effect) -> None:
+        intent = intent_of(effect, f"{MARK}/{uuid.uuid4().hex}")
+        self.reference = reference_of(intent.subject.effect_id)
+        self._destination, self._declared = destination, destination.declaration
+        self._outbound = Outbound(
+            intent.subject, self.reference, type(effect), intent.payload, 0, time.time()
+        )
+
+    async def send(self) -> Answer:
+        limit = self._declared.send_timeout
+        sending = asyncio.create_task(calls.send(self._destination, self._within(limit)))
+        await asyncio.wait([sending], timeout=limit + 1)
+        sending.cancel()
+        return await sending
+
+    async def probe(self) -> Sighting:
+        return await calls.probe(self._destination, [self._within(self._declared.probe_timeout)])
+
+    async def watch(self, patience: float, copies: int = 1) -> tuple[Sighting, float]:
+        """Probe until so many objects show. Returns the last sighting, and when it began."""
+        start, pause = time.monotonic(), 0.05
+        while True:
+            waited, sighting = time.monotonic() - start, await self.probe()
+            if _count(sighting) >= copies or waited >= patience:
+                return sighting, waited
+            await asyncio.sleep(min(pause := min(pause * 2, 5), patience - waited))
+
+    def _within(self, seconds: float) -> Outbound:
+        return dataclasses.replace(self._outbound, deadline=time.monotonic() + seconds)
+
+
+async def verify(
+    destination: Destination, samples: list[Effect], patience: float = 30
+) -> list[Observation]:
+    """Send each sample once and the first twice. Fails what is declared but was not seen."""
+    declared, sent = destination.declaration, []
+    found: list[Observation] = []
+    for sample in samples:
+        trial = Trial(destination, sample)
+        answer = await trial.send()
+        if not isinstance(answer, Ok):
+            return [*found, observed("send", False, f"{type(answer).__name__}: {answer.reason}")]
+        sent.append((trial, answer))
+        found.append(
+            observed("send", True, f"made {answer.id or 'an object'} as {trial.reference}")
+        )
+        if declared.probes:
+            found.append(await _visible(destination, trial, answer, patience))
+            if found[-1].grade is Grade.FAILED:
+                break
+    if declared.probes:
+        # Asked once there is something to mistake for it.
+        sighting = await Trial(destination, samples[0]).probe()
+        found.append(observed("unknown reference", isinstance(sighting, Absent), _told(sighting)))
+    else:
+        found.append(Observation("probe", Grade.NOTE, "none is declared"))
+    return [*found, await _keyed(destination, *sent[0], patience)]
+
+
+async def _visible(
+    destination: Destination, trial: Trial, answer: Ok, patience: float
+) -> Observation:
+    bound = destination.declaration.settle_within
+    sighting, waited = await trial.watch(patience)
+    if not isinstance(sighting, Present):
+        advice = "Check that the reference is stored, and the probe's URL and fields."
+        return observed("probe", False, f"after {spell(waited)} it {_told(sighting)}. {advice}")
+    ids = [match.id for match in sighting.matches]
+    if len(ids) > 1:
+        return observed("probe", False, f"one send shows as {len(ids)} objects; is it retried?")
+    if None not in (answer.id, ids[0]) and ids != [answer.id]:
+        mismatch = f"the send's id is {answer.id} and the probe's {ids[0]}"
+        return observed("probe", False, f"{mismatch}, which would be counted as two objects")
+    if bound is not None and waited > bound:
+        return observed("probe", False, f"it took {spell(waited)}; settle_within is {spell(bound)}")
+    when = f"after {spell(waited)}" if waited > 0.01 else "at the first try"
+    return observed("probe", True, f"the reference survived, and was found {when}")
+
+
+async def _keyed(destination: Destination, trial: Trial, first: Ok, patience: float) -> Observation:
+    declared, again = destination.declaration, await trial.send()
+    honoured, seen = False, f"the repeat was answered {type(again).__name__}"
+    if isinstance(again, Ok) and first.id and again.id:
+        honoured = first.id == again.id
+        seen = f"the repeat gave {again.id}" + ("" if honoured else f" beside {first.id}")
+    elif isinstance(again, Ok):
+        seen = "the replies have no id, so a second object can't be ruled out"
+    if isinstance(again, Ok) and declared.probes and (honoured or not (first.id and again.id)):
+        sighting, _ = await trial.watch(min(patience, 1 if honoured else patience), copies=2)
+        honoured, seen = _count(sighting) == 1, f"after a repeat it {_told(sighting)}"
+    verdict = f"{'honoured' if honoured else 'not honoured'}: {seen}"
+    if declared.key_window is None:
+        return Observation("key", Grade.NOTE, f"{verdict}; none is declared")
+    untested = f" (the window of {spell(declared.key_window)} was not tested)" * honoured
+    return observed("key", honoured, verdict + untested)
+
+
+def _count(sighting: Sighting) -> int:
+    return len(sighting.matches) if isinstance(sighting, Present) else 0
+
+
+def _told(sighting: Sighting) -> str:
+    if isinstance(sighting, Indeterminate):
+        return f"reads as indeterminate: {sighting.reason}"
+    return (
+        f"reads as present, {_count(sighting)} time(s)" if _count(sighting) else "reads as absent"
+    )

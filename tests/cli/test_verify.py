@@ -1,0 +1,59 @@
+import asyncio
+import json
+
+import pytest
+
+from tests.support.command import onceward
+
+SHOP = """
+[effects.order]
+destination = "shop"
+fields = {{ order_id = "string", amount = "decimal", note = "string?" }}
+identity = ["order_id"]
+wording = ["note"]
+
+[destinations.shop]
+kind = "http"
+url = "{url}"
+reference_field = "client_ref"
+{extra}
+
+[destinations.shop.probe]
+url = "{url}?{query}={{reference}}"
+items = "data"
+next_page = "body:next"
+{in_probe}
+"""
+KEYED = 'idempotency = { header = "Idempotency-Key", window = "24h" }'
+
+
+def configure(folder, url, extra="", query="client_ref", in_probe=""):
+    text = SHOP.format(url=url, extra=extra, query=query, in_probe=in_probe)
+    (folder / "onceward.toml").write_text(text)
+
+
+async def failures(folder, name="shop", fields='{"amount": "0.01"}', status=1):
+    arguments = ("verify", name, "--fields", fields, "--yes", "--json", "--patience", "1")
+    done = await asyncio.to_thread(onceward, *arguments, cwd=folder, status=status)
+    return [each["check"] for each in json.loads(done.stdout)["checks"] if each["grade"] == "failed"]
+
+
+async def test_a_true_declaration_passes_and_its_samples_are_marked(tmp_path, reference):
+    configure(tmp_path, f"{reference.url}/c1/orders", KEYED)
+    assert await failures(tmp_path, status=0) == []
+    made = [each.item for each in await reference.committed()]
+    assert len(made) == 2
+    assert all("onceward-verify" in item["order_id"] + item["note"] for item in made)
+
+
+@pytest.mark.parametrize("typo", [{"query": "clientref"}, {"in_probe": 'reference_field = "ref"'}])
+async def test_a_misspelt_probe_field_is_caught(tmp_path, reference, typo):
+    configure(tmp_path, f"{reference.url}/c2/orders", **typo)
+    assert await failures(tmp_path) == ["probe"]
+
+
+async def test_nothing_is_sent_without_a_yes_or_with_a_made_up_amount(tmp_path, reference):
+    configure(tmp_path, f"{reference.url}/c2/orders")
+    assert "amount: " in onceward("verify", "shop", "--yes", cwd=tmp_path, status=2).stderr
+    onceward("verify", "shop", "--fields", '{"amount": 1}', cwd=tmp_path, stdin="n\n", status=1)
+    assert await reference.committed() == []
