@@ -17,7 +17,7 @@ from onceward.core.errors import InvalidEffect, LedgerUnavailable
 from onceward.core.messages import Message, Perform, Performed, Request, Resume, pack, unpack
 from onceward.core.outcome import Outcome, unreachable
 from onceward.core.protocol import Rest
-from onceward.ledger import waiters
+from onceward.ledger import schema, waiters
 
 # Temporal's timers are good to about a second, so shorter waits are slept through, for a while.
 SHORT_WAIT = 1.0
@@ -25,6 +25,7 @@ LINGER = 5.0
 # A waiting workflow is woken by a signal. This poll is for when that signal was lost.
 LONGEST_WAIT = 300.0
 HEARTBEAT_EVERY = 0.5
+HANDOVERS = 30
 
 Step = Callable[[], Awaitable[Rest]]
 
@@ -37,6 +38,7 @@ class Activities:
     async def perform(self, message: Message) -> Message:
         try:
             order = unpack(message, Perform)
+            await self._leave_to_others(order)
             intents = [self._intent(request) for request in order.requests]
         except (InvalidEffect, ValidationError) as error:
             details = (error.field, error.problem) if isinstance(error, InvalidEffect) else ()
@@ -62,6 +64,15 @@ class Activities:
         ]
         await self._settle(steps, None)
         return {}
+
+    async def _leave_to_others(self, order: Perform) -> None:
+        """In a rolling deploy, only the newer workers know a new type."""
+        unknown = {each.effect_type for each in order.requests}
+        unknown = {name for name in unknown if name not in self._engine.routes}
+        if unknown and activity.info().attempt <= HANDOVERS:
+            registered = await self._engine.ledger.read(schema.identities)
+            if unknown <= registered.keys():
+                raise ApplicationError(f"this worker does not declare {min(unknown)}")
 
     def _intent(self, request: Request) -> Intent:
         try:

@@ -1,3 +1,4 @@
+import asyncio
 import dataclasses
 import sqlite3
 from datetime import timedelta
@@ -182,3 +183,29 @@ async def test_a_worker_with_other_identity_fields_refuses_to_start(
     client = await Client.connect(temporal_address, plugins=[plugin])
     with pytest.raises(ConfigError, match="every old effect would look new"):
         await Worker(client, task_queue="other").run()
+
+
+async def test_an_older_worker_leaves_a_new_type_to_a_newer_one(
+    user, temporal_address, sqlite_url, proxy, reference
+):
+    class Gift(Effect, name="gift.create"):
+        key: Identity[str]
+
+    newer = Onceward(sqlite_url, {Gift: shop(proxy.url, Profile.C2)}, reconcile_every=None)
+    await newer.engine.open()
+    asking = asyncio.create_task(
+        execute_effect(user.client, Gift(key="1"), scope=SCOPE, task_queue=user.queue)
+    )
+
+    async def passed_on():
+        async for found in user.client.list_workflows(f"TaskQueue = '{user.queue}'"):
+            pending = (await user.client.get_workflow_handle(found.id).describe()).raw_description
+            return any(each.attempt > 1 for each in pending.pending_activities)
+        return False
+
+    await eventually(passed_on)
+    async with Worker(
+        await Client.connect(temporal_address, plugins=[newer]), task_queue=user.queue
+    ):
+        assert (await asking).kind == "committed"
+    assert len(await reference.committed()) == 1
