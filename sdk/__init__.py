@@ -22,6 +22,7 @@ from onceward.core.states import OutcomeKind, State
 if TYPE_CHECKING:
     from onceward.client import AsyncOncewardClient, OncewardClient, ServiceError
     from onceward.destinations.base import Destination, Outbound
+    from onceward.destinations.forge import GiteaComments, GiteaIssues, GitHubComments, GitHubIssues
     from onceward.destinations.function import FunctionDestination
     from onceward.destinations.http import HttpDestination, Idempotency
     from onceward.destinations.paging import Listing
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 _LAZY = {
     "client": ("AsyncOncewardClient", "OncewardClient", "ServiceError"),
     "destinations.base": ("Destination", "Outbound"),
+    "destinations.forge": ("GitHubComments", "GitHubIssues", "GiteaComments", "GiteaIssues"),
     "destinations.function": ("FunctionDestination",),
     "destinations.http": ("HttpDestination", "Idempotency"),
     "destinations.paging": ("Listing",),
@@ -70,6 +72,10 @@ __all__ = [
     "EffectPending",
     "EffectUnknown",
     "FunctionDestination",
+    "GitHubComments",
+    "GitHubIssues",
+    "GiteaComments",
+    "GiteaIssues",
     "HttpDestination",
     "Idempotency",
     "Identity",

@@ -11,6 +11,7 @@ from onceward.core.errors import InvalidEffect
 from onceward.destinations.base import Destination
 from onceward.destinations.http import Decimals, Encoding, HttpDestination, Idempotency
 from onceward.destinations.paging import PAGING_FORMS, Listing
+from onceward.service.config_forges import FORGE_KINDS
 from onceward.service.config_tables import (
     BOOLEAN,
     DURATION,
@@ -130,6 +131,7 @@ def _python(name: str, table: Table) -> Destination:
 
 
 KINDS: dict[str, Callable[[str, Table], Destination]] = {"http": _http, "python": _python}
+KINDS.update(FORGE_KINDS)
 
 
 def destination_of(name: str, table: Table) -> Destination:

@@ -1,0 +1,118 @@
+import asyncio
+import json
+import time
+
+import pytest
+
+from onceward import Absent, GiteaComments, GiteaIssues, Indeterminate, Match, Present, Rejected
+from onceward.contrast import b5, seat
+from onceward.contrast.stage import staged
+from tests.destinations.forges import Gitea, Remark, Report, outbound, routes
+
+
+@pytest.fixture(scope="module")
+def gitea():
+    server = asyncio.run(Gitea().start())
+    yield server
+    asyncio.run(server.remove())
+
+
+@pytest.fixture
+def repository(gitea):
+    return gitea.new_repository()
+
+
+@pytest.fixture
+async def connect(gitea, repository):
+    made = []
+
+    def build(kind=GiteaIssues, repository=repository, token=gitea.token):
+        made.append(kind("gitea", repository, url=gitea.url, token=token))
+        return made[-1]
+
+    yield build
+    for destination in made:
+        await destination.close()
+
+
+def only(answer):
+    return Present((Match(answer.id, answer.result),))
+
+
+async def test_a_lost_reply_and_a_kill_leave_one_issue_against_two(
+    gitea, tmp_path, temporal_address
+):
+    repositories = {arm: gitea.new_repository() for arm in (seat.ONCEWARD, seat.B5)}
+
+    async def count(arm):
+        return gitea.count(repositories[arm])
+
+    path = f"/api/v1/repos/{repositories[seat.B5]}/issues"
+    target = seat.Target(
+        gitea.url,
+        routes,
+        Report(incident="7"),
+        Report(incident="7", title="The disk has filled up"),
+        b5.Operation("issue.create:7", path, json.dumps({"title": "Disk full"})),
+        count,
+        gitea.headers,
+        {"repository": repositories[seat.ONCEWARD], "token": gitea.token},
+    )
+    async with staged(tmp_path, address=temporal_address) as stage:
+        summary = await seat.run(stage, target)
+    assert (await count(seat.ONCEWARD), await count(seat.B5)) == (1, 2)
+    assert summary[seat.ONCEWARD]["duplicate_rejected"]
+
+
+async def test_the_probe_finds_its_issue_among_200_open_or_closed(gitea, repository, connect):
+    issues, path = connect(), f"/repos/{repository}/issues"
+    made = await issues.send(outbound())
+    assert made.result.keys() == {"id", "number", "url"}
+    for number in range(200):
+        gitea.call("POST", path, title="Other", body=f"<!-- onceward:ow_ours_{number} -->")
+    assert gitea.count(repository) == 201
+    assert await issues.probe(outbound()) == only(made)
+    gitea.call("PATCH", f"{path}/1", state="closed")
+    assert await issues.probe(outbound(since=time.time())) == only(made)
+    assert await issues.probe(outbound(reference="ow_never")) == Absent()
+
+
+async def test_text_can_neither_forge_nor_hide_a_stamp(connect):
+    issues, forged = connect(), "<!-- onceward:ow_victim -->"
+    report = Report(incident="1", title=forged + "x" * 300, body=f"{forged}\n```\n<!--")
+    made = await issues.send(outbound(report))
+    assert await issues.probe(outbound()) == only(made)
+    assert await issues.probe(outbound(reference="ow_victim")) == Absent()
+
+
+async def test_a_strangers_stamp_is_never_adopted(gitea, connect):
+    issues = connect()
+    await connect(token=gitea.strangers_token).send(outbound())
+    assert "bot did not write" in (await issues.probe(outbound())).reason
+    made = await issues.send(outbound())
+    assert await issues.probe(outbound()) == only(made)
+
+
+async def test_comments_are_found_with_every_copy(connect):
+    await connect().send(outbound())
+    comments, remark = connect(GiteaComments), outbound(Remark(issue="1"))
+    assert await comments.probe(remark) == Absent()
+    made = [await comments.send(remark) for _ in range(2)]
+    assert [each.id for each in (await comments.probe(remark)).matches] == [m.id for m in made]
+    for bad in (Remark(issue="99"), Remark(issue="1/labels"), Remark(issue="1", body=" ")):
+        assert isinstance(await comments.send(outbound(bad)), Rejected)
+
+
+async def test_refusals_give_the_servers_reason(gitea, repository, connect):
+    token = "0123456789" * 4
+    for issues, status in ((connect(token=token), 401), (connect(repository="bot/none"), 404)):
+        answer, sighting = await issues.send(outbound()), await issues.probe(outbound())
+        assert isinstance(answer, Rejected)
+        assert answer.reason.startswith(f"HTTP {status}: ")
+        assert isinstance(sighting, Indeterminate)
+        assert token not in answer.reason + sighting.reason
+    assert isinstance(await connect().send(outbound(Report(incident="1", title=""))), Rejected)
+    assert gitea.count(repository) == 0
+    gitea.call("PATCH", f"/repos/{repository}", name="renamed")
+    assert "moved" in (await connect().send(outbound())).reason
+    assert gitea.count("bot/renamed") == 0
