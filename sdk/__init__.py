@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from onceward.destinations.function import FunctionDestination
     from onceward.destinations.http import HttpDestination, Idempotency
     from onceward.destinations.paging import Listing
+    from onceward.destinations.smtp import Smtp
+    from onceward.destinations.stripe import StripeRefunds
     from onceward.plugin import Onceward, execute_effect
     from onceward.workflows.errors import (
         EffectConflict,
@@ -45,6 +47,8 @@ _LAZY = {
     "destinations.function": ("FunctionDestination",),
     "destinations.http": ("HttpDestination", "Idempotency"),
     "destinations.paging": ("Listing",),
+    "destinations.smtp": ("Smtp",),
+    "destinations.stripe": ("StripeRefunds",),
     "plugin": ("Onceward", "execute_effect"),
     "workflows.errors": (
         "EffectConflict",
@@ -97,7 +101,9 @@ __all__ = [
     "Receipt",
     "Rejected",
     "ServiceError",
+    "Smtp",
     "State",
+    "StripeRefunds",
     "Wording",
     "effect_id",
     "execute_effect",

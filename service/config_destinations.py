@@ -12,6 +12,7 @@ from onceward.destinations.base import Destination
 from onceward.destinations.http import Decimals, Encoding, HttpDestination, Idempotency
 from onceward.destinations.paging import PAGING_FORMS, Listing
 from onceward.service.config_forges import FORGE_KINDS
+from onceward.service.config_providers import PROVIDER_KINDS
 from onceward.service.config_tables import (
     BOOLEAN,
     DURATION,
@@ -131,7 +132,7 @@ def _python(name: str, table: Table) -> Destination:
 
 
 KINDS: dict[str, Callable[[str, Table], Destination]] = {"http": _http, "python": _python}
-KINDS.update(FORGE_KINDS)
+KINDS.update(FORGE_KINDS | PROVIDER_KINDS)
 
 
 def destination_of(name: str, table: Table) -> Destination:

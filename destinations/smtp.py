@@ -1,0 +1,262 @@
+"""One e-mail to one recipient. Nothing is committed until the final dot."""
+
+import asyncio
+import re
+import smtplib
+import ssl
+import threading
+import time
+from base64 import b64encode
+from collections.abc import Callable
+from contextlib import suppress
+from email import policy
+from email.header import Header
+from email.message import EmailMessage
+from email.utils import formataddr, formatdate, parseaddr
+from enum import StrEnum
+from pathlib import Path
+from typing import Unpack
+
+from onceward.core import values
+from onceward.core.answers import Ambiguous, Answer, NotSent, Ok, Rejected
+from onceward.core.declaration import Duration, Terms, seconds
+from onceward.core.effects import Effect, Role, type_of
+from onceward.core.errors import ConfigError
+from onceward.destinations.base import Destination, Outbound
+from onceward.destinations.fields import check_field
+from onceward.destinations.secrets import Secrets
+
+STAMP = "X-Onceward-Reference"
+_ATOM, _LABEL = r"[A-Za-z0-9!#$%&'*+/=?^_`{|}~-]+", r"[A-Za-z0-9-]+"
+_ADDRESS = re.compile(rf"(?!.*=\?)(?=.{{3,254}}\Z){_ATOM}(\.{_ATOM})*@{_LABEL}(\.{_LABEL})*")
+_QUIT_PATIENCE = 2.0
+
+
+class Tls(StrEnum):
+    STARTTLS = "starttls"
+    IMPLICIT = "implicit"
+    NONE = "none"
+
+
+_PORTS = {Tls.STARTTLS: 587, Tls.IMPLICIT: 465, Tls.NONE: 25}
+
+
+class Smtp(Destination):
+    """Hands one message to a mail server. The fields and options are in docs/smtp.md."""
+
+    def __init__(
+        self,
+        name: str = "smtp",
+        *,
+        host: str,
+        sender: str,
+        port: int | None = None,
+        tls: Tls | str = Tls.STARTTLS,
+        ca_file: str | Path | None = None,
+        username: str | None = None,
+        password: str | None = None,
+        allow_plaintext_auth: bool = False,
+        reply_timeout: Duration = "10m",
+        **terms: Unpack[Terms],
+    ) -> None:
+        if terms.get("key_window") is not None:
+            raise ConfigError("key_window: SMTP has no idempotency key; remove it")
+        # Mail servers allow one client far fewer connections than web servers do.
+        terms.setdefault("concurrency", 8)
+        super().__init__(name, probes=False, **terms)
+        if tls not in _PORTS:
+            raise ConfigError('tls: must be "starttls", "implicit" or "none"')
+        self._tls = Tls(tls)
+        self._host, self._port = host, _PORTS[self._tls] if port is None else port
+        if not re.fullmatch(r"[\w.-]+|[0-9A-Fa-f.]*(:[0-9A-Fa-f.]*){2,}", host):
+            raise ConfigError("host: give a bare name such as smtp.example.com; `port` is separate")
+        if not 0 < self._port < 65536:
+            raise ConfigError("port: must be from 1 to 65535")
+        display, self._sender = parseaddr(sender)
+        if not sender.isprintable() or sender.count("@") != 1 or not _is_address(self._sender):
+            raise ConfigError('sender: write one address, such as "Shop <shop@example.com>"')
+        self._from, self._domain = formataddr((display, self._sender)), self._sender.split("@")[1]
+        self._login = _login(username, password)
+        if self._login and self._tls is Tls.NONE and not allow_plaintext_auth:
+            raise ConfigError(
+                "tls: without it the password travels in the clear; "
+                "turn it on, or set allow_plaintext_auth"
+            )
+        try:
+            self._context = ssl.create_default_context(cafile=ca_file)
+        except OSError:
+            raise ConfigError(f"ca_file: can't read PEM certificates from {ca_file}") from None
+        self._reply_timeout = seconds("reply_timeout", reply_timeout)
+        # A server may quote the password as AUTH LOGIN or AUTH PLAIN encoded it.
+        sent = [password, f"\0{username}\0{password}"] if password else []
+        self._secrets = Secrets([*sent, *(b64encode(each.encode()).decode() for each in sent)])
+
+    def check(self, model: type[Effect]) -> None:
+        check_field(model, "to", str, "the address of the one recipient")
+        check_field(model, "subject", str, "the subject line")
+        check_field(model, "body", str, "the plain text of the message")
+        check_field(model, "html", str, "an alternative to the plain text", required=False)
+        declared = type_of(model)
+        if declared.roles["to"] is Role.WORDING:
+            raise ConfigError(f"{declared.name}: to decides who gets it, so it can't be wording")
+        if more := declared.roles.keys() & {"cc", "bcc"}:
+            raise ConfigError(
+                f"{declared.name}: {min(more)} would not be sent; use one effect for each recipient"
+            )
+
+    async def send(self, outbound: Outbound) -> Answer:
+        if not _is_address(outbound.fields["to"]):
+            return Rejected("to must be one bare ASCII address, such as ada@example.com")
+        loop = asyncio.get_running_loop()
+        answered: asyncio.Future[Answer] = loop.create_future()
+        abandoned = threading.Event()
+        # An event loop's clock may stand still while the loop waits, so the thread has its own.
+        until = time.monotonic() + outbound.remaining
+
+        def remaining() -> float:
+            return 0 if abandoned.is_set() else min(until - time.monotonic(), outbound.remaining)
+
+        def report(answer: Answer) -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(answered.set_result, answer)
+
+        # Not in the loop's pool, where a slow server would starve other work and delay exit.
+        arguments = (outbound, remaining, report)
+        threading.Thread(target=self._converse, args=arguments, daemon=True).start()
+        try:
+            return await asyncio.shield(answered)
+        except asyncio.CancelledError:
+            abandoned.set()
+            if outbound.remaining > 0:
+                raise
+            # Cancelled at the deadline. The reply is the only evidence there will ever be.
+            return await asyncio.shield(answered)
+
+    def _converse(
+        self, outbound: Outbound, remaining: Callable[[], float], report: Callable[[Answer], None]
+    ) -> None:
+        client: smtplib.SMTP | None = None
+        dotted = False
+        answer: Answer
+
+        def patience() -> float:
+            if (left := remaining()) <= 0:
+                raise TimeoutError("the claim expired before the message was complete")
+            return left
+
+        try:
+            message_id = f"<{outbound.reference}@{self._domain}>"
+            message = self._message(outbound, message_id)
+            client = self._connect(patience())
+            self._offer(client, outbound.fields["to"], message, patience)
+            patience()
+            dotted = True
+            client.send(b".\r\n")
+            _wait_at_most(client, max(self._reply_timeout, remaining()))
+            code, said = client.getreply()
+            if code == 250:
+                answer = Ok(message_id, {"reply": self._quote(code, said)})
+            elif 400 <= code <= 599:
+                answer = self._refusal(code, said)
+            else:
+                answer = Ambiguous(self._quote(code, said))
+        except Exception as error:
+            reason = values.brief(self._secrets.scrub(f"{type(error).__name__}: {error}"))
+            if dotted:
+                answer = Ambiguous(f"no reply to the final dot ({reason})")
+            elif isinstance(error, smtplib.SMTPResponseException):
+                answer = self._refusal(error.smtp_code, error.smtp_error)
+            elif type(error) in (smtplib.SMTPNotSupportedError, smtplib.SMTPException):
+                answer = Rejected(reason)  # It offers no STARTTLS, or no AUTH that we speak.
+            else:
+                answer = NotSent(reason)
+        # Reported first, so that nothing QUIT does can change it.
+        report(answer)
+        if client:
+            with suppress(OSError):
+                if isinstance(answer, Ok):
+                    _wait_at_most(client, _QUIT_PATIENCE)
+                    client.quit()
+            client.close()
+
+    def _connect(self, timeout: float) -> smtplib.SMTP:
+        address = (self._host, self._port, self._domain)
+        if self._tls is Tls.IMPLICIT:
+            return smtplib.SMTP_SSL(*address, timeout=timeout, context=self._context)
+        return smtplib.SMTP(*address, timeout=timeout)
+
+    def _offer(
+        self, client: smtplib.SMTP, to: str, message: bytes, patience: Callable[[], float]
+    ) -> None:
+        """Everything short of the dot. `SMTP.data` would leave no room for a last check."""
+
+        def timed() -> smtplib.SMTP:
+            _wait_at_most(client, patience())
+            return client
+
+        if self._tls is Tls.STARTTLS:
+            timed().starttls(context=self._context)
+        timed().ehlo_or_helo_if_needed()
+        if self._login:
+            timed().login(*self._login)
+        for command, accepted in (
+            (f"MAIL FROM:<{self._sender}>", (250,)),
+            (f"RCPT TO:<{to}>", (250, 251)),
+            ("DATA", (354,)),
+        ):
+            code, said = timed().docmd(command)
+            if code not in accepted:
+                raise smtplib.SMTPResponseException(code, said)
+        timed().send(re.sub(rb"(?m)^\.", b"..", message))
+
+    def _message(self, outbound: Outbound, message_id: str) -> bytes:
+        fields, content = outbound.fields, EmailMessage(policy.SMTP)
+        content.set_content(fields["body"], cte="quoted-printable")
+        if fields.get("html"):
+            content.add_alternative(fields["html"], subtype="html", cte="quoted-printable")
+        headers = {
+            "From": self._from,
+            "To": fields["to"],
+            "Subject": _subject(fields["subject"]),
+            "Date": formatdate(usegmt=True),
+            "Message-ID": message_id,
+            STAMP: outbound.reference,  # Some relays replace the Message-ID.
+        }
+        # Written out here, because `EmailMessage` decodes encoded words, line breaks included.
+        head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        return head.encode("ascii") + content.as_bytes().removesuffix(b"\r\n") + b"\r\n"
+
+    def _refusal(self, code: int, said: bytes | str) -> Answer:
+        return (Rejected if 500 <= code <= 599 else NotSent)(self._quote(code, said))
+
+    def _quote(self, code: int, said: bytes | str) -> str:
+        text = said.decode(errors="replace") if isinstance(said, bytes) else said
+        return values.brief(f"SMTP {code}: {' '.join(self._secrets.scrub(text).split())}")
+
+
+def _is_address(text: str) -> bool:
+    return _ADDRESS.fullmatch(text) is not None
+
+
+def _login(username: str | None, password: str | None) -> tuple[str, str] | None:
+    if username is None and password is None:
+        return None
+    if not username or not password:
+        missing = "password" if username else "username"
+        raise ConfigError(f"{missing}: is missing; give both username and password, or neither")
+    for setting, value in (("username", username), ("password", password)):
+        if not (value.isascii() and value.isprintable()):
+            raise ConfigError(f"{setting}: must be one line of ASCII")
+    return username, password
+
+
+def _subject(text: str) -> str:
+    line = " ".join(text.split())
+    if re.fullmatch(r"[ -~]{0,900}", line) and "=?" not in line:
+        return line
+    return Header(line, "utf-8", header_name="Subject").encode(linesep="\r\n")
+
+
+def _wait_at_most(client: smtplib.SMTP, timeout: float) -> None:
+    if client.sock:
+        client.sock.settimeout(timeout)
