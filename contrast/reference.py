@@ -19,7 +19,7 @@ import uvicorn
 from starlette.types import Receive, Scope, Send
 
 from onceward.core import values
-from onceward.service.processes import Child, free_port
+from onceward.local.processes import Child, free_port
 
 LAG_HEADER = "x-reference-lag"
 """Seconds for which reads will not show the object. The fault proxy sets it."""

@@ -10,15 +10,15 @@ from typing import Any
 from temporalio.client import WorkflowHandle
 
 from onceward.contrast import b5, shop, worker
-from onceward.contrast.proxy import Action, Fault, FaultProxy
 from onceward.contrast.stage import Stage
 from onceward.core import events, timeline
 from onceward.core.effects import Effect, effect_id, payload_of
 from onceward.core.events import CheckName, Verdict
 from onceward.core.states import OutcomeKind, State
 from onceward.ledger import search
+from onceward.local.processes import Child
 from onceward.plugin import execute_effect
-from onceward.service.processes import Child
+from onceward.testing.proxy import Action, Fault, FaultProxy
 
 ONCEWARD, B5 = "onceward", "b5"
 

@@ -14,8 +14,8 @@ from onceward.contrast import worker
 from onceward.contrast.reference import ReferenceProcess
 from onceward.core.events import Entry
 from onceward.ledger import Ledger
-from onceward.service.embedded import dev_server
-from onceward.service.processes import Child
+from onceward.local.processes import Child
+from onceward.local.temporal import dev_server
 
 T = TypeVar("T")
 

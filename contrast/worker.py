@@ -11,7 +11,7 @@ from typing import Any
 
 from temporalio.client import Client
 
-from onceward.service.processes import Child
+from onceward.local.processes import Child
 from onceward.service.workers import stop_signal, worker_for
 
 _SPEC = "CONTRAST_WORKER"

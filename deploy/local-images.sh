@@ -60,7 +60,7 @@ fi
 if missing "$temporal"; then
     mkdir "$work/temporal"
     program=$(.venv/bin/python -c 'import asyncio
-from onceward.service.programs import installed
+from onceward.local.programs import installed
 print(asyncio.run(installed("temporalio-cli")) / "temporal")')
     cp "$program" "$work/temporal/"
     cat >"$work/temporal/Dockerfile" <<DOCKERFILE

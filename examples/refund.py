@@ -10,7 +10,7 @@ from temporalio.client import Client
 from temporalio.worker import Worker
 
 from onceward import Effect, FunctionDestination, Identity, Onceward, Wording, perform
-from onceward.service.embedded import dev_server
+from onceward.local.temporal import dev_server
 
 
 class Refund(Effect, name="refund.create"):

@@ -4,8 +4,8 @@ import os
 import pytest
 from hypothesis import settings
 
-from onceward.contrast.proxy import FaultProxy
 from onceward.contrast.reference import ReferenceProcess
+from onceward.testing.proxy import FaultProxy
 from tests.support.servers import Postgres
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from onceward.contrast.proxy import Action, Fault, FaultProxy
 from onceward.core.answers import Absent, Ambiguous, Answer, NotSent, Rejected
 from onceward.core.effects import Effect
 from onceward.destinations.base import Destination
+from onceward.testing.proxy import Action, Fault, FaultProxy
 from onceward.verification import Grade, Observation, Trial, observed, verify
 
 _REFUSALS = (Ambiguous, NotSent, Rejected)

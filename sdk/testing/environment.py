@@ -14,8 +14,8 @@ from temporalio.worker import Worker
 
 from onceward.core.effects import Effect
 from onceward.destinations.base import Destination
+from onceward.local.temporal import dev_server
 from onceward.plugin import Onceward
-from onceward.service.embedded import dev_server
 
 
 @dataclass(frozen=True)

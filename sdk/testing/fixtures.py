@@ -7,8 +7,8 @@ from functools import partial
 
 import pytest
 
-from onceward.service.embedded import start_dev_server
-from onceward.service.processes import free_port
+from onceward.local.processes import free_port
+from onceward.local.temporal import start_dev_server
 from onceward.testing.environment import Environment, environment
 
 

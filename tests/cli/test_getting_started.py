@@ -3,7 +3,7 @@ import sqlite3
 
 import httpx
 
-from onceward.service.processes import Child, free_port
+from onceward.local.processes import Child, free_port
 from tests.support.command import ONCEWARD, onceward
 from tests.support.waiting import eventually
 

@@ -4,6 +4,7 @@ import json
 import pytest
 
 from tests.support.command import onceward
+from tests.support.stripe import localstripe
 
 SHOP = """
 [effects.order]
@@ -35,7 +36,9 @@ def configure(folder, url, extra="", query="client_ref", in_probe=""):
 async def failures(folder, name="shop", fields='{"amount": "0.01"}', status=1):
     arguments = ("verify", name, "--fields", fields, "--yes", "--json", "--patience", "1")
     done = await asyncio.to_thread(onceward, *arguments, cwd=folder, status=status)
-    return [each["check"] for each in json.loads(done.stdout)["checks"] if each["grade"] == "failed"]
+    return [
+        each["check"] for each in json.loads(done.stdout)["checks"] if each["grade"] == "failed"
+    ]
 
 
 async def test_a_true_declaration_passes_and_its_samples_are_marked(tmp_path, reference):
@@ -57,3 +60,26 @@ async def test_nothing_is_sent_without_a_yes_or_with_a_made_up_amount(tmp_path, 
     assert "amount: " in onceward("verify", "shop", "--yes", cwd=tmp_path, status=2).stderr
     onceward("verify", "shop", "--fields", '{"amount": 1}', cwd=tmp_path, stdin="n\n", status=1)
     assert await reference.committed() == []
+
+
+STRIPE = """
+[effects.refund]
+destination = "stripe"
+fields = {{ payment_intent = "string", return_id = "string", amount = "integer" }}
+identity = ["payment_intent", "return_id"]
+
+[destinations.stripe]
+kind = "stripe"
+base_url = "{url}"
+api_key = "${{STRIPE_KEY}}"
+"""
+
+
+async def test_localstripe_declared_as_honouring_keys_is_caught(tmp_path, monkeypatch):
+    async with localstripe(tmp_path) as stripe:
+        monkeypatch.setenv("STRIPE_KEY", stripe.key)
+        (tmp_path / "onceward.toml").write_text(STRIPE.format(url=stripe.url))
+        payment = await stripe.new_payment()
+        fields = json.dumps({"payment_intent": payment, "amount": 1})
+        assert await failures(tmp_path, "stripe", fields) == ["key"]
+        assert len(await stripe.refunds(payment)) == 3

@@ -5,7 +5,7 @@ import asyncio
 import uvicorn
 from fastapi import FastAPI
 
-from onceward.contrast.proxy import Action, Fault, FaultProxy
+from onceward.testing.proxy import Action, Fault, FaultProxy
 
 proxy = FaultProxy("http://reference:9000", host="0.0.0.0", port=9000)
 app = FastAPI()

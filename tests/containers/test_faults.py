@@ -5,11 +5,11 @@ from decimal import Decimal
 import pytest
 
 from onceward.contrast import b5, shop
-from onceward.contrast.proxy import Action
 from onceward.core.effects import effect_id, payload_of
 from onceward.core.states import OutcomeKind, State
 from onceward.ledger import Ledger
 from onceward.plugin import execute_effect
+from onceward.testing.proxy import Action
 from tests.containers.rig import kill, stop
 from tests.support.waiting import eventually
 

@@ -10,7 +10,7 @@ import httpx
 
 from onceward import Effect, GiteaIssues, Identity, Outbound, Wording
 from onceward.core.effects import intent_of
-from onceward.service.processes import Child, free_port
+from onceward.local.processes import Child, free_port
 from tests.support.servers import UNPRIVILEGED, binaries, unprivileged_folder
 
 SETTINGS = """\

@@ -24,8 +24,8 @@ from onceward import (
     Wording,
 )
 from onceward.core.effects import intent_of
+from onceward.local.processes import Child, free_port
 from onceward.service.config import load
-from onceward.service.processes import Child, free_port
 from tests.support.servers import binaries
 
 PASSWORD = "correct-horse"

@@ -3,12 +3,12 @@
 import asyncio
 import subprocess
 
-from onceward.contrast.proxy import Action, Fault
 from onceward.core.actions import Verb
 from onceward.core.controls import Order, Target
 from onceward.core.states import Hold
-from onceward.service.embedded import start_dev_server
-from onceward.service.processes import free_port
+from onceward.local.processes import free_port
+from onceward.local.temporal import start_dev_server
+from onceward.testing.proxy import Action, Fault
 from tests.processes.fleet import ON_CALL, fleet_on, results
 from tests.support.servers import Postgres
 

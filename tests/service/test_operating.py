@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import httpx
 import pytest
 
-from onceward.contrast.proxy import Action, Fault
+from onceward.testing.proxy import Action, Fault
 from tests.support.service import SIGNED
 from tests.support.waiting import eventually
 

@@ -5,9 +5,9 @@ import signal
 
 import psycopg
 
-from onceward.contrast.proxy import Action, Fault, FaultProxy
-from onceward.service.embedded import start_dev_server
-from onceward.service.processes import free_port
+from onceward.local.processes import free_port
+from onceward.local.temporal import start_dev_server
+from onceward.testing.proxy import Action, Fault, FaultProxy
 from tests.support.service import serving
 from tests.support.waiting import eventually
 

@@ -6,9 +6,9 @@ import json
 import httpx
 import pytest
 
-from onceward.contrast.proxy import Action, Fault
 from onceward.contrast.reference import LAG_HEADER
-from onceward.service.processes import free_port
+from onceward.local.processes import free_port
+from onceward.testing.proxy import Action, Fault
 from tests.support.service import SIGNED
 from tests.support.site import reset
 from tests.support.waiting import eventually

@@ -8,7 +8,7 @@ from decimal import Decimal
 import pytest
 
 from onceward import AsyncOncewardClient, InvalidEffect, OncewardClient, ServiceError
-from onceward.contrast.proxy import Action, Fault
+from onceward.testing.proxy import Action, Fault
 from tests.support.service import OPERATOR_TOKEN, TOKEN, serving
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")

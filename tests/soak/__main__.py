@@ -18,14 +18,14 @@ from onceward.activities.dispatch import start_accepted
 from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
 from onceward.contrast import worker
-from onceward.contrast.proxy import Action
 from onceward.contrast.reference import ReferenceProcess
 from onceward.contrast.shop import SCOPE
 from onceward.core.callers import Caller
 from onceward.core.effects import intent_of
 from onceward.core.messages import Ticket
 from onceward.ledger import Ledger, history
-from onceward.service.embedded import dev_server
+from onceward.local.temporal import dev_server
+from onceward.testing.proxy import Action
 from tests.soak.faults import LossyProxy, torment
 from tests.soak.routes import Bounded, Keyed, routes
 from tests.support.servers import Postgres

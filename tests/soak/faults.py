@@ -4,9 +4,9 @@ import asyncio
 import signal
 from contextlib import suppress
 
-from onceward.contrast.proxy import Action, Fault, FaultProxy
 from onceward.contrast.reference import LAG_HEADER
 from onceward.contrast.worker import READY
+from onceward.testing.proxy import Action, Fault, FaultProxy
 from tests.soak.routes import LONGEST_FREEZE, LONGEST_LAG
 
 LOST_REPLIES, DROPPED_REQUESTS = 0.05, 0.02

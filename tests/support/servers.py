@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psycopg
 
-from onceward.service.processes import Child, free_port
-from onceward.service.programs import installed
+from onceward.local.processes import Child, free_port
+from onceward.local.programs import installed
 
 # PostgreSQL and Gitea refuse to run as root, and `nobody` can't read root's own cache.
 UNPRIVILEGED = "nobody" if os.geteuid() == 0 else None

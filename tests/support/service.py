@@ -9,8 +9,8 @@ from temporalio.client import Client
 from temporalio.service import RPCError
 
 from onceward.activities.dispatch import schedule_id
-from onceward.contrast.proxy import FaultProxy
-from onceward.service.processes import Child, free_port
+from onceward.local.processes import Child, free_port
+from onceward.testing.proxy import FaultProxy
 from tests.support.command import ONCEWARD, onceward
 from tests.support.waiting import eventually
 

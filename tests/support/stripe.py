@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import httpx
 
 from onceward import Effect, Identity, StripeRefunds, Wording
-from onceward.service.processes import Child, free_port
+from onceward.local.processes import Child, free_port
 
 KEY = "sk_test_12345"
 # Its own command listens on every interface, and shares one state file between instances.

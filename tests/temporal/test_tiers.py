@@ -3,9 +3,9 @@
 import pytest
 
 from onceward import OutcomeKind, State
-from onceward.contrast.proxy import Action, Fault
 from onceward.contrast.reference import Profile
 from onceward.contrast.shop import Order, shop
+from onceward.testing.proxy import Action, Fault
 from tests.support.flows import TryPlace, order
 from tests.support.site import site
 

@@ -22,16 +22,16 @@ from onceward import Onceward
 from onceward.activities.dispatch import start_accepted
 from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
-from onceward.contrast.proxy import Action, Fault, FaultProxy
 from onceward.contrast.reference import ReferenceProcess
 from onceward.core import controls, messages, protocol
 from onceward.core.actions import Verb
 from onceward.core.callers import Authority, Caller, Signature
 from onceward.core.effects import intent_of
 from onceward.ledger import Ledger, waiters
+from onceward.local.temporal import dev_server
 from onceward.plugin import execute_effect
-from onceward.service.embedded import dev_server
 from onceward.service.operator import Operator
+from onceward.testing.proxy import Action, Fault, FaultProxy
 from tests.support.servers import Postgres
 from tests.support.waiting import eventually
 from tests.upgrade.declared import SCOPE, Notice, Payout, Refund, Refunding, fixtures, routes

@@ -1,0 +1,1 @@
+"""Running servers on this machine, for tests and for embedded use."""
