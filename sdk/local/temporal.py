@@ -9,8 +9,8 @@ from temporalio.client import Client
 from temporalio.service import RPCError
 
 from onceward.core.errors import OncewardError
-from onceward.service.processes import Child, free_port
-from onceward.service.programs import program
+from onceward.local.processes import Child, free_port
+from onceward.local.programs import program
 
 # With its defaults the server commits slowly and polls its own queues seldom.
 _TUNING = (
