@@ -27,12 +27,14 @@ from onceward.ledger import Ledger, waiters
 log = logging.getLogger("onceward.dispatch")
 
 RPC_TIMEOUT = timedelta(seconds=5)
+ACCEPTED = "-accepted"
+"""Ends the id of a workflow that drives accepted requests, and not a request of its own."""
 
 
 async def start_accepted(
     client: Client, ledger: Ledger, task_queue: str, tickets: Sequence[Ticket]
 ) -> None:
-    workflow_id = f"onceward-{tickets[0].effect_id[:32]}-{uuid.uuid4().hex[:12]}"
+    workflow_id = f"onceward-{tickets[0].effect_id[:32]}-{uuid.uuid4().hex[:12]}{ACCEPTED}"
     await client.start_workflow(
         messages.ACCEPTED_WORKFLOW,
         pack(Resume(list(tickets))),

@@ -39,8 +39,8 @@ class Reconciler:
         now, stop_at = await ledger.now(), loop.time() + PASS_TIME
         while loop.time() < stop_at and (due := await ledger.read(agenda.due, types, now, PAGE)):
             await self._restart(client, task_queue, [each for each in due if each.accepted])
-            if unparked := [each.effect_id for each in due if each.round.unparked]:
-                await dispatch.wake(client, ledger, await ledger.read(waiters.sleepers, unparked))
+            if stirred := [each.effect_id for each in due if each.round.stirred]:
+                await dispatch.wake(client, ledger, await ledger.read(waiters.sleepers, stirred))
             delays = await asyncio.gather(*(self._visit(record, now) for record in due))
             await ledger.run(agenda.postpone, list(zip(due, delays, strict=True)))
         await dispatch.wake(client, ledger, await ledger.run(waiters.dismiss_settled))
@@ -66,7 +66,9 @@ class Reconciler:
             return
         ids = [record.effect_id for record in accepted]
         drivers = await self._ledger.read(waiters.workflows_of, ids)
-        known = {workflow_id for each in drivers.values() for workflow_id in each}
+        known = {
+            id_ for each in drivers.values() for id_ in each if id_.endswith(dispatch.ACCEPTED)
+        }
         live = {each for each in known if await dispatch.is_running(client, each)}
         if known - live:
             await self._ledger.run(waiters.dismiss, list(known - live))

@@ -52,10 +52,11 @@ def apply(record: Record, event: Event, at: float) -> None:
         case events.Accepted():
             others = [caller for caller in record.accepted if not event.caller.covers(caller)]
             record.accepted = [*others, event.caller]
+            record.round.stirred = record.decisions > 0
         case events.Decided():
             _decided(record, event)
         case events.Held():
-            record.hold, record.round.unparked = event.hold, False
+            record.hold, record.round.stirred = event.hold, False
         case events.Claimed():
             _claimed(record, event, at)
         case events.Answered():
@@ -110,7 +111,7 @@ def _claimed(record: Record, event: events.Claimed, at: float) -> None:
     )
     record.claims, record.last_claim_at = event.attempt, at
     record.last_deadline = max(record.last_deadline, event.deadline)
-    record.hold, current.unparked = None, False
+    record.hold, current.stirred = None, False
     if current.first_claim_at is None:
         current.first_claim_at = at
     current.claims += 1
@@ -151,7 +152,7 @@ def _refused(record: Record, attempt: Attempt, answer: NotSent | Rejected, at: f
         current.retry_after = answer.retry_after or 0
         current.permit = current.permit or attempt.permitted
     if not record.doubts:
-        current.unparked, record.hold = record.hold is not None, None
+        current.stirred, record.hold = current.stirred or record.hold is not None, None
         if isinstance(answer, Rejected) and current.cancelled is None:
             current.failure = Failure(Ending.REJECTED, answer.reason)
 

@@ -99,8 +99,8 @@ class Round(Struct, omit_defaults=True):
     losses: int = 0
     permit: bool = False
     """An operator has allowed one resend, and no send has used that yet."""
-    unparked: bool = False
-    """A late refusal has ended a wait for a person, and the waiting caller must be woken."""
+    stirred: bool = False
+    """A late refusal or a new request has given a sleeping workflow work, so it must be woken."""
     answered_at: float = 0
     retry_after: float = 0
     probed_at: float | None = None
@@ -207,7 +207,7 @@ class Record(Struct, omit_defaults=True):
         return (
             state in IN_DOUBT
             or (state in OPEN and bool(self.accepted))
-            or (state is State.PERSISTED and self.round.unparked)
+            or (state is State.PERSISTED and self.round.stirred)
             or self.watched_since is not None
             or self.round.probe_wanted_at is not None
         )

@@ -68,12 +68,12 @@ def cells_of(trials: list[Trial]) -> list[Cell]:
     for trial in trials:
         groups[trial.arm, trial.tier, trial.fault].append(trial)
     cells = []
-    for key, group in groups.items():
+    for (arm, tier, fault), group in groups.items():
         counts = {
             name: sum(getattr(trial, name) for trial in group)
             for name in (*HARMS, "parked", "reported")
         }
         times = [trial.settle_seconds for trial in group if trial.settle_seconds is not None]
         typical = round(median(times), 2) if times else None
-        cells.append(Cell(*key, trials=len(group), settle_seconds=typical, **counts))
+        cells.append(Cell(arm, tier, fault, trials=len(group), settle_seconds=typical, **counts))
     return cells
