@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 import secrets
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -17,7 +17,8 @@ from onceward.core.draft import Draft
 from onceward.core.effects import Intent
 from onceward.core.errors import LedgerUnavailable
 from onceward.core.identity import Subject
-from onceward.core.outcome import Outcome
+from onceward.core.messages import Reach
+from onceward.core.outcome import Outcome, outcome_of
 from onceward.core.protocol import Claim, Lookup, Rest, Turn
 from onceward.destinations.base import Outbound
 from onceward.ledger import Ledger
@@ -83,6 +84,16 @@ class Engine:
         rules = self.routes[subject.effect_type].rules
         change = partial(protocol.status, rules=rules, caller=caller)
         return await self.ledger.apply(subject.effect_id, change, rules.effect_type)
+
+    async def look_up(self, effect_id: str, reach: Sequence[Reach]) -> Outcome | None:
+        """Where an effect stands. None if it was never accepted, or is out of the asker's reach."""
+
+        def read(draft: Draft) -> Outcome | None:
+            record = draft.record
+            visible = record.state and any(each.covers(record.subject) for each in reach)
+            return outcome_of(record, "", draft.payload) if visible else None
+
+        return await self.ledger.apply(effect_id.strip().lower(), read)
 
     async def resume(self, effect_id: str, effect_type: str, *, retried: bool = False) -> Rest:
         route = self.routes[effect_type]

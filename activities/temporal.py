@@ -17,6 +17,7 @@ from onceward.core.errors import InvalidEffect, LedgerUnavailable
 from onceward.core.messages import Message, Perform, Performed, Request, Resume, pack, unpack
 from onceward.core.outcome import Outcome, unreachable
 from onceward.core.protocol import Rest
+from onceward.core.states import Hold
 from onceward.ledger import schema, waiters
 
 # Temporal's timers are good to about a second, so shorter waits are slept through, for a while.
@@ -53,7 +54,7 @@ class Activities:
             )
             for intent, request in zip(intents, order.requests, strict=True)
         ]
-        return pack(Performed(await self._settle(steps, order.until)))
+        return pack(Performed(await self._settle(steps, order.until, order.until_parked)))
 
     @activity.defn(name=messages.RESUME)
     async def resume(self, message: Message) -> Message:
@@ -64,6 +65,12 @@ class Activities:
         ]
         await self._settle(steps, None)
         return {}
+
+    @activity.defn(name=messages.STATUS)
+    async def status(self, message: Message) -> Message:
+        inquiry = unpack(message, messages.Inquiry)
+        found = await self._engine.look_up(inquiry.effect_id, inquiry.reach)
+        return pack(Performed([found] if found else []))
 
     async def _leave_to_others(self, order: Perform) -> None:
         """In a rolling deploy, only the newer workers know a new type."""
@@ -84,12 +91,15 @@ class Activities:
         return self._engine.routes.intent(request.effect_type, request.scope, fields)
 
     async def _settle(
-        self, steps: Sequence[tuple[str, Step]], until: float | None
+        self, steps: Sequence[tuple[str, Step]], until: float | None, until_parked: bool = False
     ) -> list[Outcome]:
         """Every effect's outcome, or a request to be retried when the next one can move."""
         info, loop = activity.info(), asyncio.get_running_loop()
         began = loop.time()
         patience = float("inf") if until is None else until - info.started_time.timestamp()
+
+        def ended(rest: Rest) -> bool:
+            return rest.outcome.kind.final or (until_parked and rest.outcome.hold is Hold.PARKED)
 
         async def linger(effect_id: str, step: Step) -> Rest:
             stop_at = None
@@ -99,7 +109,7 @@ class Activities:
                 except LedgerUnavailable as error:
                     activity.logger.warning(str(error))
                     return Rest(unreachable(effect_id), min(info.attempt, 10))
-                if rest.outcome.kind.final or rest.delay is None or rest.delay > SHORT_WAIT:
+                if ended(rest) or rest.delay is None or rest.delay > SHORT_WAIT:
                     return rest
                 stop_at = stop_at or min(loop.time() + LINGER, began + patience)
                 if loop.time() + rest.delay > stop_at or activity.is_worker_shutdown():
@@ -108,7 +118,7 @@ class Activities:
 
         async with heartbeating():
             rests = await _all([linger(*step) for step in steps])
-            waiting = [index for index, rest in enumerate(rests) if not rest.outcome.kind.final]
+            waiting = [index for index, rest in enumerate(rests) if not ended(rest)]
             patient = waiting and loop.time() - began < patience
             if patient and await self._enlist([steps[index][0] for index in waiting]):
                 # Whatever changed before this workflow was enlisted sent it no signal.
@@ -116,7 +126,7 @@ class Activities:
                 for index, rest in zip(waiting, again, strict=True):
                     rests[index] = rest
         left = patience - (loop.time() - began)
-        open_ = [rest for rest in rests if not rest.outcome.kind.final]
+        open_ = [rest for rest in rests if not ended(rest)]
         if not open_ or left <= 0:
             return [rest.outcome for rest in rests]
         poll = min(LONGEST_WAIT, 5.0 * info.attempt)

@@ -56,6 +56,28 @@ def worker(config: ConfigFile = DEFAULT_CONFIG) -> None:
     run(server.work(_node(config)))
 
 
+@app.command()
+def mcp(
+    scope: Annotated[str, typer.Option(help="The scope of every effect. The model can't set it.")],
+    bind: Annotated[
+        list[str] | None, typer.Option(help="FIELD=VALUE, hidden from the model. Repeatable.")
+    ] = None,
+    wait: Annotated[float, typer.Option(min=0, help="Seconds before a call says `waiting`.")] = 20,
+    config: ConfigFile = DEFAULT_CONFIG,
+) -> None:
+    """Serve the effects as MCP tools on standard input and output, with a worker."""
+    from onceward.service import mcp
+
+    bound = {}
+    for pair in bind or ():
+        field, equals, value = pair.partition("=")
+        if not equals:
+            raise ConfigError(f"--bind: write {pair!r} as FIELD=VALUE")
+        bound[field.strip()] = value
+    node = _node(config)
+    run(mcp.serve(node, mcp.tools_of(node, scope, bound), wait))
+
+
 def _node(file: Path) -> "Node":
     from onceward.service import config, logs
     from onceward.service.node import Node

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from onceward.core import values
 from onceward.core.declaration import Duration, seconds
-from onceward.core.errors import ConfigError, InvalidEffect, TooLarge
+from onceward.core.errors import ConfigError, InvalidEffect
 from onceward.core.identity import Subject, clean_name, subject_of
 
 
@@ -128,13 +128,13 @@ def type_of(model: type[Effect]) -> EffectType:
 
 def payload_of(effect: Effect) -> str:
     """The effect's fields as canonical JSON."""
-    return _encode(_fields_of(effect))
+    return values.encode_fields(_fields_of(effect))
 
 
 def intent_of(effect: Effect, scope: object) -> Intent:
     declared = type_of(type(effect))
     fields = _fields_of(effect)
-    payload = _encode(fields)
+    payload = values.encode_fields(fields)
     return Intent(
         subject_of(declared.name, scope, {field: fields[field] for field in declared.identity}),
         payload,
@@ -163,17 +163,6 @@ def _fields_of(effect: Effect) -> dict[str, Any]:
     for field, value in fields.items():
         values.check_value(field, value)
     return fields
-
-
-def _encode(fields: dict[str, Any]) -> str:
-    try:
-        payload = values.dumps(fields)
-    except TypeError as error:
-        raise InvalidEffect("fields", f"can't be stored as JSON: {error}") from None
-    if len(payload.encode()) > values.MAX_FIELDS_BYTES:
-        largest = max(fields, key=lambda field: len(values.dumps(fields[field])))
-        raise TooLarge(largest, f"takes the fields past {values.MAX_FIELDS_BYTES // 1024} KiB")
-    return payload
 
 
 def _declare(

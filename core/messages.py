@@ -9,11 +9,13 @@ import msgspec
 from msgspec import Struct
 
 from onceward.core.callers import Caller
+from onceward.core.identity import Subject
 from onceward.core.outcome import Outcome
 
 PERFORM = "onceward.perform"
 RESUME = "onceward.resume"
 RECONCILE = "onceward.reconcile"
+STATUS = "onceward.status"
 WAKE = "onceward.wake"
 
 DEFAULT_TASK_QUEUE = "onceward"
@@ -39,11 +41,13 @@ class Perform(Struct, frozen=True, omit_defaults=True):
     until: float | None = None
     """When to stop waiting and answer `pending` or `unknown`, by the Temporal server's clock."""
     retried: bool = False
+    until_parked: bool = False
 
 
 class Single(Struct, frozen=True, omit_defaults=True):
     request: Request
     wait: float | None = None
+    until_parked: bool = False
 
 
 class Ticket(Struct, frozen=True, array_like=True):
@@ -55,6 +59,23 @@ class Ticket(Struct, frozen=True, array_like=True):
 
 class Resume(Struct, frozen=True, omit_defaults=True):
     tickets: list[Ticket]
+
+
+class Reach(Struct, frozen=True):
+    """Some effects: those of one type and scope whose identity includes these values."""
+
+    effect_type: str
+    scope: str
+    identity: dict[str, str]
+
+    def covers(self, subject: Subject) -> bool:
+        same = (self.effect_type, self.scope) == (subject.effect_type, subject.scope)
+        return same and self.identity.items() <= subject.identity.items()
+
+
+class Inquiry(Struct, frozen=True):
+    effect_id: str
+    reach: list[Reach]
 
 
 class Performed(Struct, frozen=True):

@@ -65,6 +65,17 @@ def _once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
+def encode_fields(fields: Mapping[str, Any]) -> str:
+    try:
+        payload = dumps(fields)
+    except TypeError as error:
+        raise InvalidEffect("fields", f"can't be stored as JSON: {error}") from None
+    if len(payload.encode()) > MAX_FIELDS_BYTES:
+        largest = max(fields, key=lambda field: len(dumps(fields[field])))
+        raise TooLarge(largest, f"takes the fields past {MAX_FIELDS_BYTES // 1024} KiB")
+    return payload
+
+
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 

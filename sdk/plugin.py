@@ -53,7 +53,12 @@ class Onceward(SimplePlugin):
         reconciler = Reconciler(self.engine, seconds("sweep_every", sweep_every))
         super().__init__(
             "onceward.Onceward",
-            activities=[activities.perform, activities.resume, reconciler.reconcile],
+            activities=[
+                activities.perform,
+                activities.resume,
+                activities.status,
+                reconciler.reconcile,
+            ],
             workflows=[EffectWorkflow, AcceptedWorkflow, ReconcileWorkflow],
             workflow_runner=_pass_through,
             # Otherwise an invalid effect would fail its workflow task, which repeats for ever.
@@ -94,10 +99,11 @@ async def execute_effect(
     # Each request gets its own workflow: only the ledger can tell a duplicate from a conflict.
     workflow_id = f"onceward-{effect_id(effect, scope=scope)[:32]}-{request_id[:12]}"
     request = request_of(effect, scope, options, request_id, workflow_id)
+    limit = None if wait is None else wait.total_seconds()
     try:
         done = await client.execute_workflow(
             messages.EFFECT_WORKFLOW,
-            pack(Single(request, None if wait is None else wait.total_seconds())),
+            pack(Single(request, limit, options.get("until_parked", False))),
             id=workflow_id,
             task_queue=options.get("task_queue") or messages.DEFAULT_TASK_QUEUE,
         )

@@ -22,7 +22,9 @@ class EffectWorkflow:
     async def run(self, message: Message) -> Message:
         order = unpack(message, Single)
         until = None if order.wait is None else workflow.time() + order.wait
-        return await run_to_end(messages.PERFORM, pack(Perform([order.request], until)))
+        return await run_to_end(
+            messages.PERFORM, pack(Perform([order.request], until, until_parked=order.until_parked))
+        )
 
 
 @workflow.defn(name=messages.ACCEPTED_WORKFLOW)
