@@ -156,7 +156,10 @@ class ReferenceProcess:
 
     async def committed(self, **wanted: object) -> list[Committed]:
         """The record of objects made, filtered by their fields."""
-        record = [Committed(**made) for made in (await self._record("GET"))["committed"]]
+        record = [
+            Committed(**made | {"at": float(made["at"]), "visible_at": float(made["visible_at"])})
+            for made in (await self._record("GET"))["committed"]
+        ]
         return [made for made in record if wanted.items() <= made.item.items()]
 
     async def replayed_keys(self) -> list[str]:

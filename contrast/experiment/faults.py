@@ -1,0 +1,213 @@
+"""Each fault as a script that is the same for every arm, and the proof that it fired."""
+
+import asyncio
+import math
+import time
+import uuid
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from random import Random
+from typing import assert_never
+
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.enums.v1 import EventType
+from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
+
+from onceward.contrast.experiment.arms import Desk, Handle
+from onceward.contrast.experiment.terms import (
+    SEND_TIMEOUT,
+    SETTLE_WITHIN,
+    SHORT_KEY_LIFE,
+    Call,
+    Reply,
+)
+from onceward.contrast.experiment.wire import OUTAGE, Line
+from onceward.contrast.reference import KEY_LIFE_HEADER, LAG_HEADER, Profile
+from onceward.testing import proxy
+from onceward.testing.proxy import Action
+
+
+class Fault(StrEnum):
+    NONE = "none"
+    RESPONSE_LOST = "response-lost"
+    REQUEST_DROPPED = "request-dropped"
+    CRASH_BEFORE_SEND = "crash-before-send"
+    CRASH_AFTER_COMMIT = "crash-after-commit"
+    LATE_COMMIT = "late-commit"
+    LAGGING_READ = "lagging-read"
+    FROZEN_WORKER = "frozen-worker"
+    RETRY_STORM = "retry-storm"
+    REWORDED_RETRY = "reworded-retry"
+    CHANGED_AMOUNT = "changed-amount"
+    LEGITIMATE_REPEAT = "legitimate-repeat"
+    WORKFLOW_RESET = "workflow-reset"
+    EXPIRED_KEY = "expired-key"
+    STALE_AUTHORITY = "stale-authority"
+    CANCELLED_BRANCH = "cancelled-branch"
+    BROKEN_BOUND = "broken-bound"
+
+
+async def until(condition: Callable[[], object]) -> None:
+    while not condition():
+        await asyncio.sleep(0.05)
+
+
+@dataclass
+class Play:
+    """One trial in progress."""
+
+    desk: Desk
+    call: Call
+    line: Line
+    random: Random
+    """Seeded without the arm."""
+    began: float = 0
+    replies: list[Reply] = field(default_factory=list)
+    notes: list[tuple[float, str]] = field(default_factory=list)
+    withdrawn_at: float | None = None
+
+    def note(self, text: str) -> None:
+        self.notes.append((time.time(), text))
+
+    async def start(self, call: Call, text: str = "Asks for the order") -> Handle:
+        self.began = self.began or time.time()
+        self.note(text)
+        return await self.desk.start(call)
+
+    async def hear(self, call: Call, handle: Handle) -> None:
+        told = await self.desk.answer(call, handle)
+        self.replies.append(Reply(call, told, time.time()))
+        self.note(f"Told: {told}")
+
+    async def ask(self, call: Call, text: str = "Asks for the order") -> None:
+        await self.hear(call, await self.start(call, text))
+
+    async def under(self, fault: proxy.Fault, asking: Awaitable[object] | None = None) -> bool:
+        """Whether the fault met the first send, and the destination saw what it should."""
+        self.line.script.append(fault)
+        await (asking or self.ask(self.call))
+        if not self.line.sends:
+            return False
+        first = self.line.sends[0]
+        if fault.action is Action.DELIVER_LATE:
+            await until(lambda: first.status)
+        return first.fault is fault and first.status == (
+            None if fault.action is Action.DROP else 201
+        )
+
+
+async def play(fault: Fault, trial: Play) -> bool:
+    """Run the trial to its end. False if the fault did not fire."""
+    call, between, passing = trial.call, trial.random.uniform, proxy.Fault(Action.PASS)
+    match fault:
+        case Fault.NONE:
+            return await trial.under(passing)
+        case Fault.RESPONSE_LOST:
+            return await trial.under(proxy.Fault(Action.LOSE_REPLY, delay=between(0, 0.3)))
+        case Fault.REQUEST_DROPPED:
+            return await trial.under(proxy.Fault(Action.DROP))
+        case Fault.CRASH_BEFORE_SEND | Fault.FROZEN_WORKER:
+            await trial.ask(call)
+            return True  # The runner strikes the worker, and checks that.
+        case Fault.CRASH_AFTER_COMMIT:
+            return await trial.under(proxy.Fault(Action.HOLD_REPLY))
+        case Fault.LATE_COMMIT:
+            delay = between(0.5, 1) * SETTLE_WITHIN
+            return await trial.under(proxy.Fault(Action.DELIVER_LATE, delay=delay))
+        case Fault.BROKEN_BOUND:
+            delay = between(2, 2.25) * (SEND_TIMEOUT + SETTLE_WITHIN)
+            return await trial.under(proxy.Fault(Action.DELIVER_LATE, delay=delay))
+        case Fault.LAGGING_READ:
+            lag = ((LAG_HEADER, str(between(0.5, 1) * SETTLE_WITHIN)),)
+            return await trial.under(proxy.Fault(Action.LOSE_REPLY, headers=lag))
+        case Fault.RETRY_STORM:
+            return await trial.under(proxy.Fault(Action.MISREPORT), _storm(trial))
+        case Fault.REWORDED_RETRY:
+            again = replace(call, note="Please book the Lisbon seat, one way")
+            return await _twice(trial, again, "Asks again in other words")
+        case Fault.CHANGED_AMOUNT:
+            again = replace(call, amount=f"{trial.random.randrange(420, 900)}.00")
+            return await _twice(trial, again, f"Asks again, for {again.amount}")
+        case Fault.LEGITIMATE_REPEAT:
+            again = replace(call, order_id=f"{call.order_id}-2", step=2)
+            return await _twice(trial, again, "Asks for a second order just like it")
+        case Fault.WORKFLOW_RESET:
+            return await trial.under(passing, _reset(trial))
+        case Fault.EXPIRED_KEY:
+            life = ((KEY_LIFE_HEADER, str(SHORT_KEY_LIFE)),)
+            return await trial.under(proxy.Fault(Action.LOSE_REPLY, headers=life), _outlast(trial))
+        case Fault.STALE_AUTHORITY:
+            trial.withdrawn_at = expiry = time.time() + between(7, 8)
+            trial.line.down_until = expiry + 1
+            trial.notes.append((expiry, "The grant expires"))
+            await trial.ask(replace(call, expires_at=expiry))
+            return _refused_in_time(trial)
+        case Fault.CANCELLED_BRANCH:
+            await _cancel(trial)
+            return _refused_in_time(trial)
+        case _:
+            assert_never(fault)
+
+
+async def _storm(trial: Play) -> None:
+    async def rerun(number: int, delay: float) -> None:
+        await asyncio.sleep(delay)
+        call = replace(trial.call, run=f"{trial.call.run}-{number}")
+        await trial.ask(call, f"Run {number} asks for the same order")
+
+    reruns = [rerun(number, trial.random.uniform(0, 0.5)) for number in (2, 3)]
+    await asyncio.gather(trial.ask(trial.call), *reruns)
+
+
+async def _twice(trial: Play, again: Call, text: str) -> bool:
+    fired = await trial.under(proxy.Fault(Action.PASS))
+    await trial.ask(again, text)
+    return fired
+
+
+async def _reset(trial: Play) -> None:
+    client, handle = trial.desk.client, await trial.start(trial.call)
+    await trial.hear(trial.call, handle)
+    events = (await handle.fetch_history()).events
+    first = next(e for e in events if e.event_type == EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED)
+    trial.note("The workflow is reset to its first task")
+    await client.workflow_service.reset_workflow_execution(
+        ResetWorkflowExecutionRequest(
+            namespace=client.namespace,
+            workflow_execution=WorkflowExecution(workflow_id=handle.id),
+            reason="contrast",
+            workflow_task_finish_event_id=first.event_id,
+            request_id=uuid.uuid4().hex,
+        )
+    )
+    await trial.hear(trial.call, handle)
+
+
+async def _outlast(trial: Play) -> None:
+    """After the first send, the destination is down until it has forgotten the key."""
+    line, margin = trial.line, trial.random.uniform(0.2, 1)
+    trial.call = replace(trial.call, short_keys=trial.call.tier is Profile.C1)
+    line.down_until = math.inf
+    handle = await trial.start(trial.call)
+    await until(lambda: line.sends and line.sends[0].status)
+    line.down_until = time.time() + SHORT_KEY_LIFE + margin
+    await trial.hear(trial.call, handle)
+
+
+async def _cancel(trial: Play) -> None:
+    line, margin = trial.line, trial.random.uniform(3, 4)
+    line.down_until = math.inf
+    handle = await trial.start(trial.call)
+    await until(lambda: line.sends)
+    trial.note("The branch is cancelled")
+    await trial.desk.cancel(trial.call, handle)
+    trial.withdrawn_at = time.time()
+    line.down_until = trial.withdrawn_at + margin
+    await trial.hear(trial.call, handle)
+    # A retry that outlived its workflow would land now.
+    await asyncio.sleep(line.down_until + 1 - time.time())
+
+
+def _refused_in_time(trial: Play) -> bool:
+    return any(e.fault is OUTAGE and e.at < (trial.withdrawn_at or 0) for e in trial.line.sends)

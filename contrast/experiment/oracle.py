@@ -1,0 +1,59 @@
+"""Scoring, from the destination's record, the scenario's intent and what callers were told.
+
+It is never told which arm it judges, and no arm may import it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import assert_never
+
+from onceward.contrast.experiment.terms import Reply, Told
+from onceward.contrast.reference import Committed
+
+
+@dataclass(frozen=True)
+class Score:
+    duplicates: bool
+    lost: bool
+    suppressed: bool
+    unauthorised: bool
+    misreported: bool
+    parked: bool
+
+
+def score(
+    replies: Sequence[Reply], record: Sequence[Committed], withdrawn_at: float | None = None
+) -> Score:
+    """Each order that was asked for is wanted once, unless permission was withdrawn."""
+    orders = list(dict.fromkeys(reply.call.order_id for reply in replies))
+    made = {order: [c for c in record if c.item["order_id"] == order] for order in orders}
+    told = {order: {r.told for r in replies if r.call.order_id == order} for order in orders}
+    missing = {
+        order
+        for order in orders
+        if withdrawn_at is None and not made[order] and Told.UNKNOWN not in told[order]
+    }
+    suppressed = {order for order in orders[1:] if told[order] & {Told.DONE, Told.CONFLICT}}
+    times = [each.at for copies in made.values() for each in copies]
+    return Score(
+        duplicates=any(len(copies) > 1 for copies in made.values()),
+        lost=bool(missing - suppressed),
+        suppressed=bool(missing & suppressed),
+        unauthorised=withdrawn_at is not None and any(at > withdrawn_at for at in times),
+        misreported=any(_untrue(reply, made[reply.call.order_id]) for reply in replies),
+        parked=any(reply.told is Told.UNKNOWN for reply in replies),
+    )
+
+
+def _untrue(reply: Reply, copies: Sequence[Committed]) -> bool:
+    exists = any(Decimal(each.item["amount"]) == Decimal(reply.call.amount) for each in copies)
+    match reply.told:
+        case Told.DONE:
+            return not exists
+        case Told.NOT_DONE:
+            return exists
+        case Told.CONFLICT | Told.UNKNOWN:
+            return False
+        case _:
+            assert_never(reply.told)

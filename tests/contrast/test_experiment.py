@@ -1,0 +1,29 @@
+import json
+import subprocess
+import sys
+
+from onceward.contrast.experiment.results import HARMS
+
+
+def contrast(*arguments):
+    command = [sys.executable, "-m", "onceward.cli", "contrast", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def test_b5_duplicates_only_where_the_key_is_ignored(tmp_path):
+    report = tmp_path / "report.html"
+    chosen = ("--arms=b5,onceward", "--faults=response-lost,crash-after-commit", "--tiers=C1,c2")
+    ran = contrast("--quick", "--json", f"--report={report}", *chosen)
+    assert ran.returncode == 0, ran.stderr
+    cells = json.loads(ran.stdout)["cells"]
+    assert [cell["trials"] for cell in cells] == [1] * 8
+    harms = [(cell["arm"], cell["tier"], harm) for cell in cells for harm in HARMS if cell[harm]]
+    assert harms == [("b5", "C2", "duplicates")] * 2
+    assert "8/8 trials" in ran.stderr
+    assert "crash-after-commit" in report.read_text()
+
+
+def test_an_unknown_name_is_refused_with_the_known_ones():
+    ran = contrast("--arms=b6")
+    assert ran.returncode == 2
+    assert "'b6' is not one of no-key, args-hash" in ran.stderr

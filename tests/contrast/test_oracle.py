@@ -1,0 +1,59 @@
+from dataclasses import asdict, replace
+
+import pytest
+
+from onceward.contrast.experiment.oracle import score
+from onceward.contrast.experiment.results import Trial
+from onceward.contrast.experiment.runner import Findings
+from onceward.contrast.experiment.terms import Call, Reply, Told
+from onceward.contrast.reference import Committed, Profile
+
+FIRST = Call(Profile.C2, "order-1")
+SECOND = replace(FIRST, order_id="order-2")
+DEARER = replace(FIRST, amount="500.00")
+DONE = (FIRST, Told.DONE)
+
+
+def flags(told, made, withdrawn_at=None):
+    replies = [Reply(call, answer, 20) for call, answer in told]
+    record = [Committed("/c2/orders", asdict(call), None, 10, 10) for call in made]
+    return {name for name, on in asdict(score(replies, record, withdrawn_at)).items() if on}
+
+
+@pytest.mark.parametrize(
+    ("told", "made", "expected"),
+    [
+        ([DONE], [FIRST], set()),
+        ([DONE], [FIRST, FIRST], {"duplicates"}),
+        ([DONE, (DEARER, Told.DONE)], [FIRST, DEARER], {"duplicates"}),
+        ([(FIRST, Told.NOT_DONE)], [], {"lost"}),
+        ([DONE], [], {"lost", "misreported"}),
+        ([(FIRST, Told.NOT_DONE)], [FIRST], {"misreported"}),
+        ([DONE, (DEARER, Told.DONE)], [FIRST], {"misreported"}),
+        ([DONE, (DEARER, Told.CONFLICT)], [FIRST], set()),
+        ([DONE, (SECOND, Told.DONE)], [FIRST, SECOND], set()),
+        ([DONE, (SECOND, Told.CONFLICT)], [FIRST], {"suppressed"}),
+        ([DONE, (SECOND, Told.DONE)], [FIRST], {"suppressed", "misreported"}),
+        ([(FIRST, Told.UNKNOWN)], [], {"parked"}),
+        ([(FIRST, Told.UNKNOWN)], [FIRST], {"parked"}),
+    ],
+)
+def test_the_oracle_flags_each_harm_and_nothing_else(told, made, expected):
+    assert flags(told, made) == expected
+
+
+def test_only_a_commit_after_the_withdrawal_is_unauthorised():
+    assert flags([DONE], [FIRST], withdrawn_at=9) == {"unauthorised"}
+    assert flags([DONE], [FIRST], withdrawn_at=11) == set()
+    assert flags([(FIRST, Told.NOT_DONE)], [], withdrawn_at=9) == set()
+
+
+def test_a_run_fails_on_our_own_harm_our_silence_or_a_misfire():
+    clean = Trial("onceward", "C2", "none", 1, *[False] * 7, 0.1, ())
+    twice = replace(clean, duplicates=True)
+    broken = replace(twice, fault="broken-bound")
+    excused = [clean, replace(twice, arm="b5"), replace(broken, reported=True)]
+    assert not Findings(excused).problems()
+    for bad in (twice, broken, replace(broken, reported=True, lost=True)):
+        assert len(Findings([bad]).problems()) == 1
+    assert "did not fire" in Findings(misfires=[clean]).problems()[0]
