@@ -5,6 +5,8 @@ import dataclasses
 import shlex
 import tempfile
 from contextlib import ExitStack
+from enum import StrEnum
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -24,19 +26,31 @@ PATIENCE = 150
 _ARMS = {"onceward": "Onceward", "b5": "B5: plain Temporal, a stable operation id, the key sent"}
 
 
+class Story(StrEnum):
+    SEAT = "seat"
+    REFUND = "refund"
+    KEYS = "keys"
+    APPROVAL = "approval"
+    UNKNOWN = "unknown"
+
+
 @app.command()
 def demo(
+    story: Annotated[Story, typer.Argument()] = Story.SEAT,
     json: Json = False,
     keep: Annotated[bool, typer.Option("--keep", help="Keep the ledger to inspect.")] = False,
 ) -> None:
-    """Lose a reply and kill a worker, with Onceward and without it."""
-    from onceward.contrast import seat
+    """Lose a reply and kill a worker, with Onceward and without. The others feature an agent."""
     from onceward.contrast.stage import staged
+
+    script = import_module(
+        "onceward.contrast." + ("seat" if story is Story.SEAT else f"stories.{story}")
+    )
 
     async def play(folder: Path) -> tuple[list["Beat"], dict[str, Any]]:
         async with staged(folder, (lambda _: None) if json else _show) as stage:
             try:
-                return stage.beats, await asyncio.wait_for(seat.run(stage), PATIENCE)
+                return stage.beats, await asyncio.wait_for(script.run(stage), PATIENCE)
             except TimeoutError:
                 raise OncewardError("the demo stalled after the last step shown") from None
 
@@ -47,9 +61,13 @@ def demo(
     if json:
         print_json({"events": [dataclasses.asdict(beat) for beat in beats], "summary": summary})
     else:
-        _show_ends(summary)
-    if kept:
-        look = f"{kept}onceward inspect {summary['onceward']['effect_id'][:12]}"
+        (_show_ends if story is Story.SEAT else _show_rows)(summary)
+        holds = summary["contrast_holds"]
+        verdict = f"The contrast {'holds' if holds else 'FAILED'}."
+        out.print(verdict, style="green" if holds else "red")
+    if kept is not None:
+        seat = summary.get("onceward")
+        look = f"{kept}onceward " + (f"inspect {seat['effect_id'][:12]}" if seat else "list")
         (err if json else out).print(f"\nThe ledger is kept. To read it:\n  {look}", soft_wrap=True)
     raise typer.Exit(0 if summary["contrast_holds"] else 1)
 
@@ -85,5 +103,15 @@ def _show_ends(summary: dict[str, Any]) -> None:
     table.add_row("Reworded retry", "stopped" if ours["duplicate_rejected"] else "NOT STOPPED", "")
     out.print()
     out.print(table)
-    holds = summary["contrast_holds"]
-    out.print(f"The contrast {'holds' if holds else 'FAILED'}.", style="green" if holds else "red")
+
+
+def _show_rows(summary: dict[str, Any]) -> None:
+    if "journal" in summary:
+        out.print("\nOne run's journal, as JSON Lines (--json has it whole)", style="bold")
+        for line in summary["journal"].splitlines():
+            out.print(plain(line, "dim"), no_wrap=True, overflow="ellipsis")
+    table = Table(*summary["rows"][0])
+    for row in summary["rows"]:
+        table.add_row(*map(plain, row.values()))
+    out.print()
+    out.print(table)

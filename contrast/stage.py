@@ -47,6 +47,16 @@ class Stage:
         self.beats.append(Beat(arm, number, title, str(evidence), source))
         self.show(self.beats[-1])
 
+    @property
+    def temporal_settings(self) -> dict[str, str]:
+        """An environment that points a command at this server, whatever the user's own says."""
+        return {
+            "TEMPORAL_ADDRESS": self.address,
+            "TEMPORAL_NAMESPACE": "default",
+            "TEMPORAL_TLS": "false",
+            "TEMPORAL_API_KEY": "",
+        }
+
     def queue(self, name: str) -> str:
         return f"{name}-{uuid.uuid4().hex[:8]}"
 

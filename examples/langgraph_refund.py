@@ -55,7 +55,7 @@ def onceward_tool(url: str, order_id: str) -> Tool:
 
     def refund(call: ToolCall) -> dict[str, Any]:
         with OncewardClient(url) as client:
-            return tool.call(client, call["args"], call_id=call["id"] or "")
+            return tool.call(client, call["args"], call_id=call["id"])
 
     return refund
 

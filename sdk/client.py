@@ -30,10 +30,10 @@ class ServiceError(OncewardError):
 
 
 class RequestOptions(TypedDict, total=False):
-    authority: Authority
-    branch: str
-    rationale: str
-    call_id: str
+    authority: Authority | None
+    branch: str | None
+    rationale: str | None
+    call_id: str | None
     request_id: str
     """Repeat it when you ask again, to be told `committed` and not `duplicate`."""
 

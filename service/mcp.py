@@ -18,12 +18,13 @@ from onceward.service.node import Node
 
 _LEDGER_DOWN = {
     "status": results.Status.UNKNOWN.value,
-    "message": "The ledger is unavailable. Repeat exactly this call later; do nothing else instead.",
+    "message": "The ledger is unavailable. Repeat exactly this call later, and do nothing else.",
 }
 
 
 def tools_of(node: Node, scope: str, bind: Mapping[str, str]) -> dict[str, EffectTool]:
-    unused, tools = set(bind), {}
+    unused = set(bind)
+    tools: dict[str, EffectTool] = {}
     for route in node.routes:
         own = {name: value for name, value in bind.items() if name in route.rules.effect_type.roles}
         unused -= own.keys()
