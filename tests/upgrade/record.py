@@ -22,6 +22,15 @@ from onceward import Onceward
 from onceward.activities.dispatch import start_accepted
 from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
+from onceward.agents import (
+    AgentWorkflow,
+    Decision,
+    ModelActivities,
+    ScriptedModel,
+    Task,
+    ToolCall,
+    effect_tool,
+)
 from onceward.contrast.reference import ReferenceProcess
 from onceward.core import controls, messages, protocol
 from onceward.core.actions import Verb
@@ -48,17 +57,17 @@ async def histories(address, url, base_url):
     engine, ledger = plugin.engine, plugin.engine.ledger
     operator = Operator(ledger, lambda: asyncio.sleep(0, client), QUEUE)
     await engine.open()
-    async with Worker(client, task_queue=QUEUE, workflows=[Refunding]):
+    tool = effect_tool(Payout, scope=SCOPE)
+    call = ToolCall("call_1", tool.name, '{"order_id": "5"}')
+    model = ModelActivities(ScriptedModel({"Pay it.": [Decision(calls=[call])]}))
+    flows = [Refunding, AgentWorkflow]
+    async with Worker(client, task_queue=QUEUE, workflows=flows, activities=[model.decide]):
         await client.execute_workflow(Refunding.run, "1", id="perform", task_queue=QUEUE)
 
         await operator.place(*PAUSE_ALL)
         woken = await client.start_workflow(Refunding.run, "2", id="woken", task_queue=QUEUE)
 
-        async def asleep():
-            pending = (await woken.describe()).raw_description.pending_activities
-            return any(each.HasField("next_attempt_schedule_time") for each in pending)
-
-        await eventually(asleep)
+        await eventually(lambda: asleep(woken))
         await operator.lift(*PAUSE_ALL)
         await woken.result()
 
@@ -74,15 +83,24 @@ async def histories(address, url, base_url):
 
         await client.execute_workflow(messages.RECONCILE_WORKFLOW, id="reconcile", task_queue=QUEUE)
 
+        task = Task("Pay it.", [tool])
+        parked = await client.start_workflow(AgentWorkflow.run, task, id="agent", task_queue=QUEUE)
+        await eventually(lambda: asleep(parked))
+
     async def listed():
         found = [each async for each in client.list_workflows()]
-        return len(found) == 5 and found
+        return len(found) == 6 and found
 
     for each in await eventually(listed):
         name = each.id if each.workflow_type == "Refunding" else each.workflow_type
         history = await client.get_workflow_handle(each.id).fetch_history()
         events = json.loads(history.to_json(), object_hook=without_trace)
         yield name, {"workflowId": each.id, **events}
+
+
+async def asleep(handle):
+    pending = (await handle.describe()).raw_description.pending_activities
+    return any(each.HasField("next_attempt_schedule_time") for each in pending)
 
 
 def without_trace(fields):

@@ -8,6 +8,8 @@ from temporalio.worker import Replayer
 
 from onceward import Onceward
 from onceward.activities.routes import Routes
+from onceward.agents import AgentWorkflow
+from onceward.agents.conversation import DECIDE, Prompt
 from onceward.core import messages, values
 from tests.upgrade.declared import Refunding, fixtures, routes
 
@@ -33,6 +35,7 @@ def test_the_histories_cover_every_workflow_and_a_wake():
     signals = [each for h in histories for each in attributes(h, "workflow_execution_signaled")]
     assert {each.workflow_type.name for each in started} >= {
         "Refunding",
+        "onceward.Agent",
         messages.EFFECT_WORKFLOW,
         messages.ACCEPTED_WORKFLOW,
         messages.RECONCILE_WORKFLOW,
@@ -43,7 +46,9 @@ def test_the_histories_cover_every_workflow_and_a_wake():
 @every_history
 async def test_it_replays(path, sqlite_url):
     plugin = Onceward(sqlite_url, routes(NOWHERE))
-    await Replayer(workflows=[Refunding], plugins=[plugin]).replay_workflow(load(path))
+    await Replayer(workflows=[Refunding, AgentWorkflow], plugins=[plugin]).replay_workflow(
+        load(path)
+    )
 
 
 @every_history
@@ -61,5 +66,7 @@ def test_its_activity_inputs_still_decode(path):
         elif name == messages.RESUME:
             [ticket] = messages.unpack(*arguments, messages.Resume).tickets
             assert (len(ticket.effect_id), ticket.effect_type) == (64, "refund.create")
+        elif name == DECIDE:
+            assert Prompt(**arguments[0]).messages
         else:
             assert (name, arguments) == (messages.RECONCILE, [])
