@@ -43,11 +43,14 @@ class Reconciler:
                 await dispatch.wake(client, ledger, await ledger.read(waiters.sleepers, stirred))
             delays = await asyncio.gather(*(self._visit(record, now) for record in due))
             await ledger.run(agenda.postpone, list(zip(due, delays, strict=True)))
+            if len(due) < PAGE:
+                break
         await dispatch.wake(client, ledger, await ledger.run(waiters.dismiss_settled))
         await ledger.run(agenda.mark, agenda.RECONCILER)
-        marks = await ledger.read(agenda.marks)
         for name, destination in self._engine.routes.destinations.items():
-            if destination.lists and marks.get(f"sweep:{name}", 0) + self._sweep_every <= now:
+            if not destination.lists:
+                continue
+            if (await ledger.read(agenda.marks)).get(f"sweep:{name}", 0) + self._sweep_every <= now:
                 await ledger.run(agenda.mark, f"sweep:{name}")
                 await sweep(ledger, destination)
 

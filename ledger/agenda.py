@@ -13,26 +13,33 @@ _effect = tables.effects.c
 RECONCILER = "reconciler"
 
 
+# The concatenation keeps the planner off the index on type, which may match every row.
+_OURS = (_effect.effect_type + "").in_(bindparam("types", expanding=True))
+_DUE = (
+    select(_effect.record)
+    .where(_effect.check_at <= bindparam("now"), _OURS)
+    .order_by(_effect.check_at)
+    .limit(bindparam("limit"))
+)
+_POSTPONE = (
+    update(tables.effects)
+    .where(_effect.effect_id == bindparam("id"), _effect.version == bindparam("seen"))
+    .values(check_at=bindparam("at"))
+)
+
+
 def due(connection: Connection, types: Collection[str], now: float, limit: int) -> list[Record]:
-    # The concatenation keeps the planner off the index on type, which may match every row.
-    ours = (_effect.effect_type + "").in_(types)
-    query = select(_effect.record).where(_effect.check_at <= now, ours)
-    rows = connection.execute(query.order_by(_effect.check_at).limit(limit))
-    return [codec.decode_record(row.record) for row in rows]
+    stored = connection.scalars(_DUE, {"types": types, "now": now, "limit": limit})
+    return [codec.decode_record(text) for text in stored]
 
 
 def postpone(database: Database, visits: Sequence[tuple[Record, float | None]]) -> None:
     """Set each next visit so many seconds ahead, unless the effect has changed since."""
-    statement = (
-        update(tables.effects)
-        .where(_effect.effect_id == bindparam("id"), _effect.version == bindparam("seen"))
-        .values(check_at=bindparam("at"))
-    )
     with database.writing(record.effect_id for record, _ in visits) as (connection, now):
         for record, delay in visits:
             at = None if delay is None else now + delay
             connection.execute(
-                statement, {"id": record.effect_id, "seen": record.version, "at": at}
+                _POSTPONE, {"id": record.effect_id, "seen": record.version, "at": at}
             )
 
 

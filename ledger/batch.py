@@ -78,7 +78,7 @@ class Batch:
         query = "SELECT effect_id, number, record FROM onceward_effects WHERE effect_id {wanted}"
         self._effects = {
             effect_id: _Effect(codec.decode_record(stored), stored, number)
-            for effect_id, number, stored in database.select(connection, query, ids).all()
+            for effect_id, number, stored in database.select(connection, query, ids)
         }
 
     def run(self) -> list[Any]:
@@ -149,14 +149,14 @@ class Batch:
         if self._payloads is None:
             numbers = [each.number for each in self._effects.values() if each.number is not None]
             query = "SELECT effect, digest, body FROM onceward_payloads WHERE effect {wanted}"
-            rows = self._database.select(self._connection, query, numbers).all()
+            rows = self._database.select(self._connection, query, numbers)
             self._payloads = {(number, digest): body for number, digest, body in rows}
         return self._payloads.get((effect.number, digest))
 
     def _store(self, changed: list[_Effect]) -> None:
         database, connection = self._database, self._connection
         rows = [effect_row(effect.record, effect.entries[-1]) for effect in changed]
-        stored = database.insert(connection, tables.effects, rows, _UPSERT).all()
+        stored = database.insert(connection, tables.effects, rows, _UPSERT)
         numbers = {row[0]: row[1] for row in stored}
         if len(numbers) != len(changed):
             raise RuntimeError("an effect changed while it was locked")

@@ -1,8 +1,9 @@
 """Storing operators' standing orders."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Row, select, update
+from sqlalchemy import Connection, select, update
 
 from onceward.core.callers import Signature
 from onceward.core.controls import Control, Order, Target
@@ -12,9 +13,9 @@ from onceward.ledger.database import Database
 CONTROL_COLUMNS = "kind, target, name, placed_by, placed_reason, placed_at"
 
 
-def control_from(row: Row[Any]) -> Control:
-    signature = Signature(row.placed_by, row.placed_reason)
-    return Control(Order(row.kind), Target(row.target), row.name, signature, row.placed_at)
+def control_from(row: Sequence[Any]) -> Control:
+    order, target, name, by, reason, at = row
+    return Control(Order(order), Target(target), name, Signature(by, reason), at)
 
 
 def place(database: Database, order: Order, target: Target, name: str, by: Signature) -> Control:
@@ -49,6 +50,6 @@ def in_force(connection: Connection, limit: int = 1000) -> list[Control]:
     """The broad orders first, then the newest of those on single effects, grants and branches."""
     row = tables.controls.c
     narrow = row.target.in_([Target.EFFECT.value, Target.GRANT.value, Target.BRANCH.value])
-    query = select(tables.controls).where(row.lifted_at.is_(None))
+    query = select(*row[*CONTROL_COLUMNS.split(", ")]).where(row.lifted_at.is_(None))
     found = connection.execute(query.order_by(narrow, row.number.desc()).limit(limit))
     return [control_from(each) for each in found]

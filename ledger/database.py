@@ -11,13 +11,13 @@ from typing import Any
 
 import msgspec
 from filelock import FileLock
-from sqlalchemy import URL, Connection, CursorResult, Engine, Table, create_engine, event, make_url
-from sqlalchemy.exc import ArgumentError
+from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, make_url
+from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from onceward.core.errors import ConfigError
 
 Rows = Sequence[dict[str, Any]]
-Found = CursorResult[*tuple[Any, ...]]
+Found = list[tuple[Any, ...]]
 
 
 class Database(ABC):
@@ -48,6 +48,20 @@ class Database(ABC):
     @abstractmethod
     def durability(self, connection: Connection) -> dict[str, tuple[str, bool]]:
         """The settings on which an acknowledged commit depends: each value, and if it is safe."""
+
+    def execute(self, connection: Connection, sql: str, *parameters: object) -> Found:
+        """Straight to the driver: SQLAlchemy's result objects cost more than this SQL does."""
+        driver: Any = connection.connection.driver_connection
+        failure = self.engine.dialect.loaded_dbapi.Error
+        try:
+            cursor = driver.execute(sql, parameters)
+            return cursor.fetchall() if cursor.description else []
+        except failure as error:
+            if broken := getattr(driver, "closed", False):
+                connection.invalidate(error)
+            raise DBAPIError.instance(
+                None, None, error, failure, connection_invalidated=broken
+            ) from None
 
     def migrating(self) -> AbstractContextManager[object]:
         return nullcontext()
@@ -80,7 +94,7 @@ class SQLite(Database):
         connection.execute("PRAGMA secure_delete = ON")
 
     def lock(self, connection: Connection, names: Iterable[str]) -> float:
-        connection.exec_driver_sql("BEGIN IMMEDIATE")
+        self.execute(connection, "BEGIN IMMEDIATE")
         return self._clock()
 
     def now(self, connection: Connection) -> float:
@@ -89,16 +103,17 @@ class SQLite(Database):
     def insert(self, connection: Connection, table: Table, rows: Rows, suffix: str = "") -> Found:
         # Not executemany: that gives up the GIL for each row, and waits to get it back each time.
         marks = ",".join([f"({','.join('?' * len(rows[0]))})"] * len(rows))
-        return connection.exec_driver_sql(
+        return self.execute(
+            connection,
             f"INSERT INTO {table.name} ({','.join(rows[0])}) VALUES {marks} {suffix}",
-            tuple(value for row in rows for value in row.values()),
+            *[value for row in rows for value in row.values()],
         )
 
     def select(
         self, connection: Connection, query: str, wanted: Sequence[str] | Sequence[int]
     ) -> Found:
         test = "IN (SELECT value FROM json_each(?))"
-        return connection.exec_driver_sql(query.format(wanted=test), (_json(wanted),))
+        return self.execute(connection, query.format(wanted=test), _json(wanted))
 
     def durability(self, connection: Connection) -> dict[str, tuple[str, bool]]:
         mode = connection.exec_driver_sql("PRAGMA journal_mode").scalar_one()
@@ -139,7 +154,7 @@ class PostgreSQL(Database):
         # Everyone locks in the same order, so no two writers can deadlock.
         hashes = (hashlib.blake2b(name.encode(), digest_size=8).digest() for name in names)
         keys = sorted({int.from_bytes(value, signed=True) for value in hashes})
-        now: float = connection.exec_driver_sql(self._LOCK, (_json(keys),)).scalar_one()
+        now: float = self.execute(connection, self._LOCK, _json(keys))[0][0]
         return now
 
     def now(self, connection: Connection) -> float:
@@ -148,18 +163,19 @@ class PostgreSQL(Database):
 
     def insert(self, connection: Connection, table: Table, rows: Rows, suffix: str = "") -> Found:
         columns = ",".join(rows[0])
-        return connection.exec_driver_sql(
+        return self.execute(
+            connection,
             f"INSERT INTO {table.name} ({columns}) SELECT {columns} "
             f"FROM json_populate_recordset(NULL::{table.name}, %s::json) {suffix}",
-            (_json(rows),),
+            _json(rows),
         )
 
     def select(
         self, connection: Connection, query: str, wanted: Sequence[str] | Sequence[int]
     ) -> Found:
-        kind = "bigint" if isinstance(wanted[0], int) else "text"
+        kind = "bigint" if wanted and isinstance(wanted[0], int) else "text"
         test = f"= ANY(ARRAY(SELECT json_array_elements_text(%s::json)::{kind}))"
-        return connection.exec_driver_sql(query.format(wanted=test), (_json(wanted),))
+        return self.execute(connection, query.format(wanted=test), _json(wanted))
 
     def durability(self, connection: Connection) -> dict[str, tuple[str, bool]]:
         names = ("fsync", "synchronous_commit", "full_page_writes")

@@ -9,6 +9,12 @@ from onceward.ledger import tables
 from onceward.ledger.database import Database
 
 _row = tables.waiters.c
+_DISMISS_SETTLED = f"""
+    DELETE FROM onceward_waiters WHERE (
+        SELECT state FROM onceward_effects WHERE effect_id = onceward_waiters.effect_id
+    ) NOT IN ({", ".join(f"'{state}'" for state in OPEN)})
+    RETURNING workflow_id, asleep
+"""
 
 
 def enlist(database: Database, effect_ids: Sequence[str], workflow_id: str, asleep: bool) -> bool:
@@ -22,7 +28,7 @@ def enlist(database: Database, effect_ids: Sequence[str], workflow_id: str, asle
         "WHERE excluded.asleep AND NOT onceward_waiters.asleep RETURNING effect_id"
     )
     with database.writing([f"waiter:{workflow_id}"]) as (connection, _):
-        return bool(database.insert(connection, tables.waiters, rows, suffix).all())
+        return bool(database.insert(connection, tables.waiters, rows, suffix))
 
 
 def workflows_of(connection: Connection, effect_ids: Sequence[str]) -> dict[str, list[str]]:
@@ -42,11 +48,8 @@ def sleepers(connection: Connection, effect_ids: Sequence[str] | None) -> list[s
 
 def dismiss_settled(database: Database) -> set[str]:
     """Forget the waiters of settled effects, and return those that were asleep."""
-    effect = tables.effects.c
-    state = select(effect.state).where(effect.effect_id == _row.effect_id).scalar_subquery()
-    query = delete(tables.waiters).where(state.not_in([each.value for each in OPEN]))
     with database.writing() as (connection, _):
-        gone = connection.execute(query.returning(_row.workflow_id, _row.asleep))
+        gone = database.execute(connection, _DISMISS_SETTLED)
         return {workflow_id for workflow_id, asleep in gone if asleep}
 
 

@@ -57,7 +57,7 @@ class Plan:
             broken=broken,
             restore=not broken and random.random() < 0.2,
             workers=random.randint(2, 4),
-            effects=random.choice([1, 1, 1, 2, 3]),
+            effects=random.choice([1, 1, 1, 1, 2, 3]),
             # Leaving some faults out altogether reaches states that a uniform mix drowns.
             rates={
                 fault: most * random.choice([0, 0, 0.3, 1, 1]) for fault, most in FAULTS.items()

@@ -12,7 +12,9 @@ from pathlib import Path
 from sqlalchemy import event, make_url
 from sqlalchemy.exc import OperationalError
 
-from onceward.ledger import Ledger, schema
+from onceward.core import fold
+from onceward.core.record import Record
+from onceward.ledger import Ledger, codec, schema
 from onceward.ledger.database import SQLite
 
 EPOCH = 1_800_000_000.0
@@ -51,6 +53,21 @@ class Store(SQLite):
     def restore(self, copy):
         copy.backup(self.file)
 
+    def record(self, effect_id):
+        query = "SELECT record FROM onceward_effects WHERE effect_id = ?"
+        row = self.file.execute(query, [effect_id]).fetchone()
+        return codec.decode_record(row[0]) if row else Record.blank(effect_id)
+
+    def matches_its_events(self, effect_id):
+        query = (
+            "SELECT at, body FROM onceward_events JOIN onceward_effects ON effect = number "
+            "WHERE effect_id = ? ORDER BY onceward_events.version"
+        )
+        folded = Record.blank(effect_id)
+        for at, body in self.file.execute(query, [effect_id]):
+            fold.apply(folded, codec.decode_event(body), at)
+        return folded == self.record(effect_id)
+
     def next_visit(self):
         query = "SELECT min(check_at) FROM onceward_effects WHERE check_at IS NOT NULL"
         [at] = self.file.execute(query).fetchone()
@@ -72,13 +89,13 @@ class SimulatedLedger(Ledger):
 
     async def _offload(self, threads, call):
         # Writes that arrive during either pause share the next commit.
-        await asyncio.sleep(self.world.random.choice([0.001, 0.001, 0.02]))
+        await asyncio.sleep(self.world.random.choice([0, 0, 0.02]))
         self.database.failing = self.world.strikes("commit_fails")
         try:
             result = call()
         finally:
             self.database.failing = False
-        await asyncio.sleep(0.001)
+        await asyncio.sleep(0)
         if self.world.strikes("commit_unknown"):
             raise outage()
         return result

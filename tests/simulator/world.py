@@ -14,7 +14,7 @@ from onceward.activities.routes import Routes
 from onceward.core.callers import Caller
 from onceward.core.controls import Order, Target
 from onceward.core.effects import intent_of
-from onceward.ledger import Ledger, controls, history
+from onceward.ledger import Ledger, controls
 from onceward.ledger.batch import Raised, Write
 from tests.simulator.cluster import Cluster
 from tests.simulator.judge import Judge
@@ -75,7 +75,7 @@ class World:
         return result
 
     def record(self, effect_id):
-        return self.apply(effect_id, lambda draft: draft.record)
+        return self.store.record(effect_id)
 
     def background(self, work):
         self.tasks.append(self.loop.create_task(work, context=contextvars.Context()))
@@ -138,7 +138,7 @@ class World:
 
     async def _reconcile(self):
         while True:
-            await asyncio.sleep(2 if self.loop.now < CHAOS else 15)
+            await asyncio.sleep(4 if self.loop.now < CHAOS else 24)
             if self.store.next_visit() <= self.loop.now:
                 await self.cluster.attempt(
                     lambda worker: Reconciler(worker.engine, 1e9).run_once(self.cluster, "queue")
@@ -173,8 +173,7 @@ class World:
             last = self.background(self._perform(self.intents, Caller("last"), 0))
         for effect_id, told in zip(ids, await last, strict=True):
             self.judge.finished(self.record(effect_id), told)
-        with self.store.engine.connect() as connection:
-            self.judge.require(not history.drifted(connection, None)[1], "a row is not its fold")
+            self.judge.require(self.store.matches_its_events(effect_id), "a row is not its fold")
 
     def run(self):
         try:
