@@ -62,6 +62,7 @@ for _verb in (
     Verb.RESEND,
     Verb.RELEASE,
     Verb.REVERSE,
+    Verb.ERASE,
 ):
     _add_plain(_verb)
 

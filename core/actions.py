@@ -12,7 +12,7 @@ from onceward.core.draft import Draft
 from onceward.core.effects import Intent
 from onceward.core.errors import ActionRefused, InvalidEffect
 from onceward.core.identity import Subject
-from onceward.core.record import Record
+from onceward.core.record import Ending, Record
 from onceward.core.states import IN_DOUBT, OPEN, Hold, State
 
 
@@ -28,6 +28,7 @@ class Verb(StrEnum):
     REOPEN = "reopen"
     ACCEPT = "accept"
     COMPENSATE = "compensate"
+    ERASE = "erase"
 
     @property
     def meaning(self) -> str:
@@ -51,6 +52,7 @@ _MEANING = {
     Verb.REOPEN: "Send a failed, cancelled or reversed effect afresh, under a new reference.",
     Verb.ACCEPT: "Close a finding, and do nothing about it.",
     Verb.COMPENSATE: "Close a finding with a new effect that makes up for it.",
+    Verb.ERASE: "Delete its fields and results for good. A repeat is still recognised.",
 }
 
 
@@ -99,8 +101,21 @@ def legal(record: Record) -> list[Verb]:
         Verb.REOPEN: state in (State.SETTLED_FAILED, State.CANCELLED) and not record.erased,
         Verb.ACCEPT: has_finding,
         Verb.COMPENSATE: has_finding,
+        Verb.ERASE: _at_rest(record) and not has_finding and not record.erased,
     }
     return [verb for verb, possible in allowed.items() if possible]
+
+
+def _at_rest(record: Record) -> bool:
+    """Settled, with no question left that a probe would need the payload for."""
+    failure = record.round.failure
+    # Having seen the object answers the attempts that got no reply. Giving up does not.
+    seen = record.proof is not None or (failure is not None and failure.ending is Ending.REVERSED)
+    return (
+        record.state not in (None, *OPEN)
+        and (seen or not record.doubts)
+        and not record.needs_reconciler
+    )
 
 
 def check(record: Record, verb: Verb, seen: int | None) -> None:
@@ -148,6 +163,8 @@ def act(draft: Draft, verb: Verb, by: Signature, seen: int | None, detail: Detai
         case Verb.ACCEPT | Verb.COMPENSATE:
             for number in findings_named(record, detail.finding):
                 draft.emit(events.Resolved(by, number, detail.compensation))
+        case Verb.ERASE:
+            draft.emit(events.Erased(by))
         case _:
             assert_never(verb)
     return Result.DONE
