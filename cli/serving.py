@@ -49,11 +49,20 @@ def serve(config: ConfigFile = DEFAULT_CONFIG, port: Port = 8080, host: Host = "
 
 
 @app.command()
-def worker(config: ConfigFile = DEFAULT_CONFIG) -> None:
+def worker(
+    config: ConfigFile = DEFAULT_CONFIG,
+    metrics_port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="Serve /metrics, with no token.")
+    ] = None,
+    metrics_host: Host = "127.0.0.1",
+) -> None:
     """Run a worker alone."""
     from onceward.service import server
 
-    run(server.work(_node(config)))
+    if metrics_port is None:
+        run(server.work(_node(config)))
+    else:
+        run(server.work_with_metrics(_node(config), metrics_host, metrics_port))
 
 
 @app.command()

@@ -12,6 +12,7 @@ from onceward.plugin import Onceward
 from onceward.service import cluster
 from onceward.service.config import Config
 from onceward.service.intake import Intake
+from onceward.service.metrics import Metrics
 from onceward.service.operator import Operator
 from onceward.service.settings import Settings
 from onceward.service.workers import worker_for
@@ -33,6 +34,7 @@ class Node:
         self.client: Client | None = None
         """None until Temporal has been reached."""
         self.intake = Intake(self.engine, self._temporal, settings.task_queue)
+        self.metrics = Metrics(self.ledger, self.routes)
         self.operator = Operator(self.ledger, self._temporal, settings.task_queue, self.routes)
 
     @asynccontextmanager

@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import uvicorn
+from fastapi import FastAPI
 
 from onceward.core.errors import ConfigError
 from onceward.service.api import build_app
+from onceward.service.api.reports import metrics_app
 from onceward.service.node import Node
 from onceward.service.tokens import Tokens
 from onceward.service.workers import stop_signal
@@ -24,8 +26,15 @@ class _Server(uvicorn.Server):
 
 
 async def serve(node: Node, host: str, port: int) -> None:
+    await _serve(node, build_app(node, Tokens.load(node.settings.home)), host, port)
+
+
+async def work_with_metrics(node: Node, host: str, port: int) -> None:
+    await _serve(node, metrics_app(node), host, port)
+
+
+async def _serve(node: Node, app: FastAPI, host: str, port: int) -> None:
     stop = stop_signal()
-    app = build_app(node, Tokens.load(node.settings.home))
     with _bound(host, port) as listener:
         async with node.running():
             options = uvicorn.Config(

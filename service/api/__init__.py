@@ -4,7 +4,7 @@ from importlib.metadata import version
 
 from fastapi import FastAPI
 
-from onceward.service.api import actions, controls, effects, plumbing
+from onceward.service.api import actions, controls, effects, plumbing, reports
 from onceward.service.node import Node
 from onceward.service.tokens import Tokens
 
@@ -19,5 +19,7 @@ def build_app(node: Node, tokens: Tokens) -> FastAPI:
     app.state.node, app.state.tokens = node, tokens
     for router in (effects.public, effects.router, effects.search, actions.router, controls.router):
         app.include_router(router)
+    app.include_router(reports.monitoring)
+    app.include_router(reports.evidence)
     plumbing.handle_errors(app)
     return app

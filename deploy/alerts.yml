@@ -1,0 +1,55 @@
+# Example Prometheus rules. Every process reports the same gauges, hence `max`.
+groups:
+  - name: onceward
+    rules:
+      - alert: OncewardLedgerDown
+        expr: min(onceward_ledger_up) == 0 or absent(onceward_ledger_up)
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: The ledger or the service is unreachable, so nothing is accepted or sent.
+      - alert: OncewardOpenFinding
+        expr: max(onceward_needs_person{reason="finding"}) > 0
+        labels: {severity: page}
+        annotations:
+          summary: A duplicate, a contradiction or an orphan was found. Run `onceward list --attention finding`.
+      - alert: OncewardParked
+        expr: max by (reason) (onceward_needs_person{reason=~"parked|resends_spent|release"}) > 0
+        for: 5m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $value }} effects wait for a person ({{ $labels.reason }})."
+      - alert: OncewardOldDoubt
+        expr: max(onceward_oldest_doubt_seconds) > 900
+        for: 5m
+        labels: {severity: ticket}
+        annotations:
+          summary: A send has been in doubt for over 15 minutes. Keep this above your longest settle_within.
+      - alert: OncewardReconcilerStalled
+        expr: time() - max(onceward_reconciler_last_pass_timestamp_seconds) > 120
+        for: 3m
+        labels: {severity: page}
+        annotations:
+          summary: The reconciler has stopped. Check Temporal and the workers with `onceward doctor`.
+      - alert: OncewardProbesFailing
+        expr: >-
+          sum by (destination) (rate(onceward_probe_errors_total[10m]))
+          / sum by (destination) (rate(onceward_probes_total[10m])) > 0.5
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: Most probes of {{ $labels.destination }} fail, so its doubts stay open.
+      - alert: OncewardEffectsFailing
+        expr: >-
+          sum by (type) (rate(onceward_outcomes_total{outcome="failed"}[10m]))
+          / sum by (type) (rate(onceward_outcomes_total{outcome=~"committed|failed"}[10m])) > 0.1
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: Over a tenth of {{ $labels.type }} effects fail.
+      - alert: OncewardSlowCommits
+        expr: histogram_quantile(0.99, sum by (le) (rate(onceward_commit_seconds_bucket[5m]))) > 0.5
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: Ledger commits are slow, which uses up the deadlines of sends.
