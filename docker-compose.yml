@@ -9,6 +9,7 @@ x-onceward: &onceward
 
 x-environment: &environment
   ONCEWARD_LEDGER: postgresql://onceward@postgres/onceward
+  ONCEWARD_TEMPORAL_UI: http://127.0.0.1:${PORT_TEMPORAL_UI-8233}
   PGPASSWORD: &password ${POSTGRES_PASSWORD:?put POSTGRES_PASSWORD in .env}
   TEMPORAL_ADDRESS: temporal:7233
 

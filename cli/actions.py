@@ -10,13 +10,13 @@ from onceward.cli.common import (
     EffectId,
     Json,
     LedgerUrl,
-    json_object,
     out,
     plain,
     print_json,
 )
 from onceward.cli.operating import By, Reason, operate, signed
 from onceward.core.actions import Result, Verb
+from onceward.core.values import parse_object
 
 if TYPE_CHECKING:
     from onceward.service.operator import Acted
@@ -93,7 +93,7 @@ def reopen(
     json: Json = False,
 ) -> None:
     given = (Verb.REOPEN, effect_id, signed(by, reason), version)
-    corrected = None if fields is None else json_object("fields", fields)
+    corrected = None if fields is None else parse_object("fields", fields)
     needed = None if fields is None else config
     _report(operate(ledger, lambda it: it.act(*given, fields=corrected), needed), json)
 
@@ -127,7 +127,7 @@ def compensate(
     json: Json = False,
 ) -> None:
     given = (effect_id, signed(by, reason), version, finding)
-    remedy = (effect_type, scope, json_object("fields", fields))
+    remedy = (effect_type, scope, parse_object("fields", fields))
     _report(operate(ledger, lambda it: it.compensate(*given, *remedy), config), json)
 
 
@@ -142,5 +142,5 @@ def cancel_identity(
     json: Json = False,
 ) -> None:
     """Cancel by business identity, whether or not a request has arrived yet."""
-    given = (effect_type, scope, json_object("identity", identity), signed(by, reason))
+    given = (effect_type, scope, parse_object("identity", identity), signed(by, reason))
     _report(operate(ledger, lambda it: it.cancel_identity(*given)), json)

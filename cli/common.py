@@ -13,7 +13,6 @@ from rich.table import Table
 from rich.text import Text
 
 from onceward.core import values
-from onceward.core.errors import InvalidEffect
 
 T = TypeVar("T")
 
@@ -39,13 +38,6 @@ def print_json(value: object) -> None:
     text = msgspec.json.format(values.dumps(value), indent=2)
     # JSON escapes only the first 32 control characters, and terminals obey others.
     print("".join(c if c.isprintable() or c == "\n" else _escaped(c) for c in text))
-
-
-def json_object(name: str, text: str) -> dict[str, Any]:
-    parsed = values.parse_input(name, text)
-    if not isinstance(parsed, dict):
-        raise InvalidEffect(name, 'must be a JSON object, such as {"order_id": "9410"}')
-    return parsed
 
 
 def print_checks(checks: Iterable[tuple[str, str, str]]) -> None:

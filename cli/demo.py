@@ -68,7 +68,10 @@ def demo(
     if kept is not None:
         seat = summary.get("onceward")
         look = f"{kept}onceward " + (f"inspect {seat['effect_id'][:12]}" if seat else "list")
-        (err if json else out).print(f"\nThe ledger is kept. To read it:\n  {look}", soft_wrap=True)
+        (err if json else out).print(
+            "\n  ".join(["\nThe ledger is kept. To read it:", look, f"{kept}onceward console"]),
+            soft_wrap=True,
+        )
     raise typer.Exit(0 if summary["contrast_holds"] else 1)
 
 

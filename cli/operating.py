@@ -37,12 +37,12 @@ def operate(
 
     settings = Settings.from_environment(ledger)
     routes = Routes(load(config).routes) if config else None
-    clients: list[Client | None] = []
+    client: Client | None = None
 
     async def temporal() -> "Client | None":
-        if not clients:
-            clients.append(await cluster.connect(cluster.existing(settings.home)))
-        return clients[0]
+        nonlocal client
+        client = client or await cluster.connect(cluster.existing(settings.home))
+        return client
 
     async def main() -> T:
         async with settings.existing_ledger() as opened:

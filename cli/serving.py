@@ -19,6 +19,7 @@ from onceward.cli.common import (
     print_json,
     run,
 )
+from onceward.cli.operating import operate
 from onceward.core.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ def init(config: ConfigFile = DEFAULT_CONFIG) -> None:
 
 @app.command()
 def serve(config: ConfigFile = DEFAULT_CONFIG, port: Port = 8080, host: Host = "127.0.0.1") -> None:
-    """Run the API and a worker."""
+    """Run the API, the console and a worker."""
     from onceward.service import server
 
     run(server.serve(_node(config), host, port))
@@ -63,6 +64,22 @@ def worker(
         run(server.work(_node(config)))
     else:
         run(server.work_with_metrics(_node(config), metrics_host, metrics_port))
+
+
+@app.command()
+def console(
+    ledger: LedgerUrl = None,
+    config: Annotated[Path | None, typer.Option(help="To show each destination's promise.")] = None,
+    port: Port = 8080,
+    host: Host = "127.0.0.1",
+) -> None:
+    """Open a ledger in the console, with no API and no worker."""
+    from onceward.service import server
+    from onceward.service.settings import Settings
+
+    home = Settings.from_environment().home
+    out.print(plain(f"http://{host}:{port}/console/  (`onceward token --operator` signs you in)"))
+    operate(ledger, lambda operator: server.console_only(operator, home, host, port), config)
 
 
 @app.command()

@@ -11,7 +11,6 @@ from onceward.cli.common import (
     ConfigFile,
     Json,
     err,
-    json_object,
     plain,
     print_checks,
     print_json,
@@ -19,6 +18,7 @@ from onceward.cli.common import (
 )
 from onceward.core.effects import Effect, Role, payload_of, type_of
 from onceward.core.errors import ConfigError, InvalidEffect
+from onceward.core.values import parse_object
 
 if TYPE_CHECKING:
     from onceward.verification import Observation
@@ -47,7 +47,7 @@ def verify(
     models = {type_of(m).name: m for m, routed in loaded.routes.items() if routed is target}
     if (model := models.get(effect_type or next(iter(models), ""))) is None:
         raise ConfigError(f"the types that go to {destination} are: {', '.join(models) or 'none'}")
-    given = json_object("fields", fields)
+    given = parse_object("fields", fields)
     effects = [_sample(model, given, verification.MARK) for _ in range(samples)]
     err.print(plain(f"These are sent to {destination} for real, the first one twice:"))
     for effect in effects:

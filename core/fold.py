@@ -24,7 +24,14 @@ from onceward.core.states import OPEN, FindingKind, OutcomeKind
 
 HEARD = 16
 # What a probe proves is followed by a finding, which is not routine.
-_ROUTINE = (events.Probed, events.ProbeRequested, events.Decided, events.Held, events.Accepted)
+_ROUTINE = (
+    events.Probed,
+    events.ProbeRequested,
+    events.Decided,
+    events.Held,
+    events.Accepted,
+    events.WatchEnded,
+)
 
 
 def fold(effect_id: str, entries: Iterable[Entry]) -> Record:

@@ -118,6 +118,8 @@ def observe(draft: Draft, rules: Rules) -> Lookup | Rest:
     """A turn for the reconciler, which reads the destination and never sends."""
     _expire(draft)
     record, declared = draft.record, rules.declaration
+    if record.watched_since is not None and not declared.probes:  # There is no way to watch.
+        draft.emit(events.WatchEnded())
     step = steps.next_step(
         record, declared, draft.now, restored_at=declared_restore(draft.standing)
     )

@@ -56,6 +56,13 @@ def parse_input(name: str, text: str | bytes) -> Any:
         raise InvalidEffect(name, f"holds a number of more than {MAX_DIGITS} digits") from None
 
 
+def parse_object(name: str, text: str) -> dict[str, Any]:
+    parsed = parse_input(name, text)
+    if not isinstance(parsed, dict):
+        raise InvalidEffect(name, 'must be a JSON object, such as {"order_id": "9410"}')
+    return parsed
+
+
 def _once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:

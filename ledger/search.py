@@ -74,7 +74,14 @@ def conditions(wanted: Filter) -> list[ColumnElement[bool]]:
         (_effect.destination, wanted.destination),
         (_effect.attention, wanted.attention),
     ]
-    found = [column == _typed(value) for column, value in equal if value]
+    # The planner can't know that nearly every effect is committed, of one type and in one scope.
+    # So the narrowest filter leads, and a concatenation keeps the others off their indexes.
+    found, led = [], bool(_typed(wanted.text or "") or wanted.needs_person or wanted.attention)
+    for column, value in equal:
+        if value:
+            broad = value == State.SETTLED_COMMITTED and any(other for _, other in equal[1:])
+            found.append((column + "" if led or broad else column) == _typed(value))
+            led = led or not broad
     if wanted.needs_person or wanted.attention:
         found.append(_effect.attention.is_not(None))
     if text := _typed(wanted.text or ""):

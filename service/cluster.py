@@ -12,6 +12,7 @@ from temporalio.envconfig import ClientConfig
 
 from onceward.core.errors import ConfigError
 from onceward.service.embedded import shared_address, shared_server
+from onceward.service.settings import variable
 
 log = logging.getLogger("onceward.temporal")
 
@@ -44,6 +45,14 @@ def existing(home: Path) -> dict[str, Any] | None:
         return options
     address = shared_address(home)
     return {"target_host": address} if address else None
+
+
+def ui_url(home: Path) -> str | None:
+    """The namespace's page in Temporal's UI."""
+    options, base, embedded = configured(), variable("ONCEWARD_TEMPORAL_UI"), home / "temporal.ui"
+    if not (base or options.get("target_host")) and embedded.exists():
+        base = embedded.read_text()
+    return base and f"{base.rstrip('/')}/namespaces/{options.get('namespace', 'default')}"
 
 
 async def connect(options: dict[str, Any] | None, plugins: Sequence[Plugin] = ()) -> Client | None:

@@ -33,7 +33,9 @@ async def shared_server(home: Path) -> AsyncIterator[str]:
             if not owner.is_locked:
                 owner.acquire(blocking=False)
             if server is None or server.status is not None:
-                server = await start_dev_server(home, port)
+                ui_port = free_port()
+                server = await start_dev_server(home, port, ui_port)
+                (home / "temporal.ui").write_text(f"http://127.0.0.1:{ui_port}")
 
     async def keep_up() -> None:
         while True:

@@ -3,16 +3,21 @@
 import asyncio
 import logging
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 
 import uvicorn
 from fastapi import FastAPI
 
 from onceward.core.errors import ConfigError
+from onceward.service import cluster
 from onceward.service.api import build_app
 from onceward.service.api.reports import metrics_app
+from onceward.service.console import Desk, mount_console
 from onceward.service.node import Node
+from onceward.service.operator import Operator
 from onceward.service.tokens import Tokens
 from onceward.service.workers import stop_signal
 
@@ -26,7 +31,18 @@ class _Server(uvicorn.Server):
 
 
 async def serve(node: Node, host: str, port: int) -> None:
-    await _serve(node, build_app(node, Tokens.load(node.settings.home)), host, port)
+    tokens = Tokens.load(node.settings.home)
+    app = build_app(node, tokens)
+    mount_console(app, Desk(node.operator, tokens, partial(cluster.ui_url, node.settings.home)))
+    await _serve(node, app, host, port)
+
+
+async def console_only(operator: Operator, home: Path, host: str, port: int) -> None:
+    """The console with no worker, so that opening a ledger sends nothing."""
+    app = FastAPI(openapi_url=None)
+    mount_console(app, Desk(operator, Tokens.load(home), partial(cluster.ui_url, home)))
+    with _bound(host, port) as listener:
+        await _listen(app, listener, stop_signal(), lambda: None)
 
 
 async def work_with_metrics(node: Node, host: str, port: int) -> None:
@@ -37,17 +53,23 @@ async def _serve(node: Node, app: FastAPI, host: str, port: int) -> None:
     stop = stop_signal()
     with _bound(host, port) as listener:
         async with node.running():
-            options = uvicorn.Config(
-                app, log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=5
-            )
-            server = _Server(options)
-            serving = asyncio.create_task(server.serve([listener]))
-            log.info("serving", extra={"url": f"http://{host}:{port}"})
-            stopping = asyncio.create_task(stop.wait())
-            await asyncio.wait([serving, stopping], return_when=asyncio.FIRST_COMPLETED)
-            node.intake.close()
-            server.should_exit = True
-            await serving
+            await _listen(app, listener, stop, node.intake.close)
+
+
+async def _listen(
+    app: FastAPI, listener: socket.socket, stop: asyncio.Event, on_stop: Callable[[], None]
+) -> None:
+    options = uvicorn.Config(
+        app, log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=5
+    )
+    server = _Server(options)
+    serving = asyncio.create_task(server.serve([listener]))
+    log.info("serving", extra={"url": "http://{}:{}".format(*listener.getsockname())})
+    stopping = asyncio.create_task(stop.wait())
+    await asyncio.wait([serving, stopping], return_when=asyncio.FIRST_COMPLETED)
+    on_stop()
+    server.should_exit = True
+    await serving
 
 
 async def work(node: Node) -> None:

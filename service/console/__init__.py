@@ -1,0 +1,55 @@
+"""The on-call console: pages rendered on the server, with no script and no outside asset."""
+
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import RedirectResponse
+from starlette.exceptions import HTTPException
+from starlette.staticfiles import StaticFiles
+
+from onceward.core.errors import OncewardError
+from onceward.service.api.plumbing import STATUSES
+from onceward.service.console import batches, deciding, pages, signing_in
+from onceward.service.console.desk import ROOT, Desk, SignInNeeded, render
+
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; style-src 'self'; img-src 'self'; "
+    "form-action 'self'; frame-ancestors 'none'; base-uri 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+
+
+def mount_console(app: FastAPI, desk: Desk) -> None:
+    console = FastAPI(openapi_url=None)
+    console.state.desk = desk
+    console.mount("/static", StaticFiles(directory=Path(__file__).parent / "static"))
+    for module in (signing_in, pages, deciding, batches):
+        console.include_router(module.router)
+
+    @console.middleware("http")
+    async def guard(request: Request, call: Callable[[Request], Awaitable[Response]]) -> Response:
+        response = await call(request)
+        response.headers.update(_HEADERS)
+        return response
+
+    @console.exception_handler(SignInNeeded)
+    async def sign_in(request: Request, _: Exception) -> Response:
+        return signing_in.ask(request)
+
+    @console.exception_handler(OncewardError)
+    async def refused(request: Request, error: OncewardError) -> Response:
+        status = next((code for kind, code in STATUSES.items() if isinstance(error, kind)), 422)
+        return render(request, "problem", status, message=str(error))
+
+    @console.exception_handler(HTTPException)
+    async def failed(request: Request, error: HTTPException) -> Response:
+        return render(request, "problem", error.status_code, message=error.detail)
+
+    app.mount(ROOT, console)
+    app.get("/", include_in_schema=False)(lambda: RedirectResponse(f"{ROOT}/"))
+
+
+__all__ = ["Desk", "mount_console"]
