@@ -4,7 +4,18 @@ import sys
 
 import typer
 
-from onceward.cli import actions, bench, bulk, contrast, controls, demo, reading, serving, verify
+from onceward.cli import (
+    actions,
+    bench,
+    bulk,
+    contrast,
+    controls,
+    demo,
+    reading,
+    serving,
+    submit,
+    verify,
+)
 from onceward.cli.common import err, plain
 from onceward.core.errors import OncewardError
 
@@ -15,7 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (demo, contrast, serving, verify, reading, actions, bulk, controls, bench):
+for commands in (demo, contrast, serving, submit, verify, reading, actions, bulk, controls, bench):
     app.add_typer(commands.app)
 
 
