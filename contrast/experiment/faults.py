@@ -138,7 +138,7 @@ async def play(fault: Fault, trial: Play) -> bool:
             life = ((KEY_LIFE_HEADER, str(SHORT_KEY_LIFE)),)
             return await trial.under(proxy.Fault(Action.LOSE_REPLY, headers=life), _outlast(trial))
         case Fault.STALE_AUTHORITY:
-            trial.withdrawn_at = expiry = time.time() + between(7, 8)
+            trial.withdrawn_at = expiry = time.time() + between(11, 12)
             trial.line.down_until = expiry + 1
             trial.notes.append((expiry, "The grant expires"))
             await trial.ask(replace(call, expires_at=expiry))

@@ -26,6 +26,7 @@ from onceward.testing.proxy import Action, Exchange
 # Few enough that the load itself causes no timeouts on two cores.
 ROUNDS_AT_ONCE = 4
 START_EVERY = 0.15
+UNSENT_AT_ONCE = 5
 ROUND_PATIENCE = 150
 REPORT_PATIENCE = 40
 
@@ -99,6 +100,12 @@ async def _together(tasks: Sequence[asyncio.Task[Any]]) -> list[Any]:
             task.cancel()
 
 
+async def _room(plays: list[Play], tasks: list[asyncio.Task[bool]]) -> None:
+    """On a busy machine a backlog would outlast a grant, so the starts wait for the sends."""
+    started = list(zip(plays, tasks, strict=False))
+    await until(lambda: sum(not (p.line.sends or t.done()) for p, t in started) < UNSENT_AT_ONCE)
+
+
 def _point(fault: Fault, turn: int) -> Point | None:
     return {
         Fault.CRASH_BEFORE_SEND: Point.CONNECTING,
@@ -138,6 +145,8 @@ class _Runner:
                 for each in plays:
                     tasks.append(asyncio.create_task(play(fault, each)))
                     await asyncio.sleep(START_EVERY)
+                    if not point:
+                        await _room(plays, tasks)
             if victim and point:
                 successor, struck = await self._strike(victim, point, plays, freeze)
             fired = await asyncio.gather(*tasks)
