@@ -199,12 +199,14 @@ async def _cancel(trial: Play) -> None:
     line, margin = trial.line, trial.random.uniform(3, 4)
     line.down_until = math.inf
     handle = await trial.start(trial.call)
-    await until(lambda: line.sends)
+    hearing = asyncio.ensure_future(trial.hear(trial.call, handle))
+    # On a starved machine an arm can give up before it has sent anything.
+    await until(lambda: line.sends or hearing.done())
     trial.note("The branch is cancelled")
     await trial.desk.cancel(trial.call, handle)
     trial.withdrawn_at = time.time()
     line.down_until = trial.withdrawn_at + margin
-    await trial.hear(trial.call, handle)
+    await hearing
     # A retry that outlived its workflow would land now.
     await asyncio.sleep(line.down_until + 1 - time.time())
 
