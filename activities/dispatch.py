@@ -64,10 +64,11 @@ async def wake(client: Client, ledger: Ledger, workflow_ids: Iterable[str]) -> N
             try:
                 await handle.signal(messages.WAKE, rpc_timeout=RPC_TIMEOUT)
             except RPCError as error:
-                if error.status is not RPCStatusCode.NOT_FOUND:
+                if error.status is RPCStatusCode.NOT_FOUND:
+                    gone.append(handle.id)
+                elif error.status is not RPCStatusCode.INVALID_ARGUMENT:  # Too many signals.
                     pending.clear()
                     raise
-                gone.append(handle.id)
 
     await asyncio.gather(*(signal() for _ in range(min(len(pending), 16))))
     for start in range(0, len(gone), 1000):

@@ -13,6 +13,36 @@ app = typer.Typer()
 
 
 @app.command()
+def bench(
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Smaller, and under four minutes.")
+    ] = False,
+    only: Annotated[
+        list[str] | None, typer.Option(help="A ratio's or a cost's key. Repeatable.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Measure effects a second against unprotected baselines, and what safety costs."""
+    from onceward.contrast.bench import suite
+
+    with tempfile.TemporaryDirectory() as folder:
+        report = run(suite.run(Path(folder), quick, only or [], lambda line: err.print(line)))
+    if json:
+        print_json(report)
+        return
+    table = Table("key", "ours, a second", "baseline, a second", "ratio", "target")
+    for key, found in report["comparisons"].items():
+        spreads = (
+            "{median} ({least} to {most})".format(**found[side])
+            for side in ("ours", "baseline", "ratio")
+        )
+        table.add_row(key, *spreads, str(found["target"]))
+    out.print(table)
+    for name, value in report["costs"].items():
+        out.print(f"{name}: {value}")
+
+
+@app.command()
 def bench_console(
     effects: Annotated[int, typer.Option(min=1000)] = 1_000_000, json: Json = False
 ) -> None:

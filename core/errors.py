@@ -17,6 +17,9 @@ class InvalidEffect(OncewardError):
         self.field = field[:200] if field.isprintable() else ascii(field[:200])
         self.problem = problem
 
+    def within(self, parent: str) -> "InvalidEffect":
+        return type(self)(f"{parent}.{self.field}", self.problem)
+
     def __str__(self) -> str:
         return f"{self.field}: {self.problem}"
 

@@ -24,6 +24,9 @@ EFFECT_WORKFLOW = "onceward.Effect"
 ACCEPTED_WORKFLOW = "onceward.Accepted"
 RECONCILE_WORKFLOW = "onceward.Reconcile"
 
+CHUNK = 250
+"""The most effects in one activity: their results, at their largest, fit in one payload."""
+
 Message: TypeAlias = dict[str, Any]
 T = TypeVar("T")
 

@@ -19,6 +19,7 @@ MAX_NESTING = 32
 MAX_DIGITS = 100
 MAX_NAME = 512
 MAX_BATCH = 10_000
+MAX_BATCH_BYTES = 16 * 1024 * 1024
 # A full chunk of results must fit in one Temporal payload.
 MAX_RESULT_BYTES = 4096
 

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from onceward.destinations.smtp import Smtp
     from onceward.destinations.stripe import StripeRefunds
     from onceward.plugin import Onceward, execute_effect
+    from onceward.workflows.batches import perform_many
     from onceward.workflows.errors import (
         EffectConflict,
         EffectDenied,
@@ -50,6 +51,7 @@ _LAZY = {
     "destinations.smtp": ("Smtp",),
     "destinations.stripe": ("StripeRefunds",),
     "plugin": ("Onceward", "execute_effect"),
+    "workflows.batches": ("perform_many",),
     "workflows.errors": (
         "EffectConflict",
         "EffectDenied",
@@ -108,6 +110,7 @@ __all__ = [
     "effect_id",
     "execute_effect",
     "perform",
+    "perform_many",
     "try_perform",
 ]
 

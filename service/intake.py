@@ -15,7 +15,7 @@ from onceward.core.callers import Caller
 from onceward.core.effects import Intent
 from onceward.core.errors import LedgerUnavailable
 from onceward.core.events import Entry
-from onceward.core.messages import Ticket
+from onceward.core.messages import CHUNK, Ticket
 from onceward.core.outcome import Outcome
 from onceward.core.record import Record
 from onceward.ledger import search
@@ -24,6 +24,8 @@ log = logging.getLogger("onceward.intake")
 
 # How often the ledger is asked about effects that another process may have settled.
 POLL = 0.1
+# Requests that come while a workflow is being started show load, and wait this long for company.
+GATHER = 0.05
 # Beyond this many, the oldest are left for the reconciler to start.
 MAX_QUEUED = 100_000
 
@@ -105,10 +107,12 @@ class Intake:
     async def _start_workflows(self) -> None:
         while True:
             await self._queued.wait()
-            tickets = [self._tickets.popleft()]
+            tickets = [self._tickets.popleft() for _ in range(min(len(self._tickets), CHUNK))]
             if not await self._start(tickets):
                 self._tickets.extendleft(tickets)
                 await asyncio.sleep(1)
+            elif 0 < len(self._tickets) < CHUNK:
+                await asyncio.sleep(GATHER)
             if not self._tickets:
                 self._queued.clear()
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import settings
 
 from onceward.contrast.reference import ReferenceProcess
+from onceward.local.postgres import Postgres
 from onceward.testing.proxy import FaultProxy
-from tests.support.servers import Postgres
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -2,6 +2,7 @@
 
 import asyncio
 from datetime import timedelta
+from functools import partial
 
 from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
@@ -50,13 +51,23 @@ async def run_to_end(name: str, message: Message, task_queue: str | None = None)
             retry_policy=_RETRY,
         )
         try:
-            await workflow.wait_condition(lambda: running.done() or bell.rings != rings)  # noqa: B023
+            await workflow.wait_condition(partial(_over, running, bell, rings))
         finally:
             # A send in flight is not interrupted by this. It finishes and is recorded.
             woken = running.cancel()
             running.add_done_callback(lambda task: task.cancelled() or task.exception())
         if not woken:
             return _result(running)
+
+
+def _over(running: asyncio.Task[Message], bell: _Bell, rings: int) -> bool:
+    return running.done() or (bell.rings != rings and _has_room())
+
+
+def _has_room() -> bool:
+    """Waking writes the request to history again. Past half of a limit, the poll must do."""
+    info = workflow.info()
+    return info.get_current_history_size() < 25 << 20 and info.get_current_history_length() < 25_000
 
 
 def _result(finished: asyncio.Task[Message]) -> Message:

@@ -15,7 +15,7 @@ from onceward.testing.memory import Cue, MemoryDestination
 
 # Out of each 200 effects, one failed and one is parked. The rest are committed.
 _MODELS = (Cue.REJECT, Cue.DROP_REQUEST, None)
-_STEP = 50_000
+_STEP = 100_000
 
 
 def order_id(number: int) -> str:
@@ -72,6 +72,8 @@ def _copy(database: Database, first: int, last: int) -> None:
         "DROP TABLE copy",
     )
     with database.writing() as (connection, _):
+        if sqlite:
+            connection.execute(text("PRAGMA cache_size = -1000000"))
         for statement in statements:
             connection.execute(text(statement))
         if not sqlite:

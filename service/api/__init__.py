@@ -4,7 +4,7 @@ from importlib.metadata import version
 
 from fastapi import FastAPI
 
-from onceward.service.api import actions, controls, effects, plumbing, reports
+from onceward.service.api import actions, batches, controls, effects, plumbing, reports
 from onceward.service.node import Node
 from onceward.service.tokens import Tokens
 
@@ -19,7 +19,7 @@ def build_app(node: Node, tokens: Tokens) -> FastAPI:
     app.state.node, app.state.tokens = node, tokens
     for router in (effects.public, effects.router, effects.search, actions.router, controls.router):
         app.include_router(router)
-    app.include_router(reports.monitoring)
-    app.include_router(reports.evidence)
+    for router in (batches.router, reports.monitoring, reports.evidence):
+        app.include_router(router)
     plumbing.handle_errors(app)
     return app

@@ -10,8 +10,8 @@ import httpx
 
 from onceward import Effect, GiteaIssues, Identity, Outbound, Wording
 from onceward.core.effects import intent_of
+from onceward.local.postgres import UNPRIVILEGED, binaries, unprivileged_folder
 from onceward.local.processes import Child, free_port
-from tests.support.servers import UNPRIVILEGED, binaries, unprivileged_folder
 
 SETTINGS = """\
 RUN_USER = {user}

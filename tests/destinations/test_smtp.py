@@ -24,9 +24,9 @@ from onceward import (
     Wording,
 )
 from onceward.core.effects import intent_of
+from onceward.local.postgres import binaries
 from onceward.local.processes import Child, free_port
 from onceward.service.config import load
-from tests.support.servers import binaries
 
 PASSWORD = "correct-horse"
 BASICS = {"host": "127.0.0.1", "sender": "Café <shop@example.test>"}

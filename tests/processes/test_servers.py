@@ -6,11 +6,11 @@ import subprocess
 from onceward.core.actions import Verb
 from onceward.core.controls import Order, Target
 from onceward.core.states import Hold
+from onceward.local.postgres import Postgres
 from onceward.local.processes import free_port
 from onceward.local.temporal import start_dev_server
 from onceward.testing.proxy import Action, Fault
 from tests.processes.fleet import ON_CALL, fleet_on, results
-from tests.support.servers import Postgres
 
 WAVE = 16
 ALL_ONCE = {str(number): 1 for number in range(2 * WAVE)}

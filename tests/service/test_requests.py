@@ -83,3 +83,23 @@ async def test_generated_requests_find_no_server_error(
         )
         assert done.returncode == 0, done.stdout + done.stderr
         assert "Traceback" not in service.child.output()
+
+
+async def test_a_batch_shares_workflows_and_is_checked_whole(service, order):
+    def effect(number, **changes):
+        fields = {"order_id": f"{order}-{number}", "amount": "1", **changes}
+        return {"type": "blind", "scope": order, "fields": fields}
+
+    async def post(effects):
+        return await service.caller.post("/v1/batches?wait=60", json={"effects": effects})
+
+    refused = await post([effect(0), effect(1, amount="much")])
+    assert (refused.status_code, refused.json()["field"]) == (422, "effects.1.amount")
+    assert (await post([{}] * 10_001)).status_code == 413
+    assert service.proxy.sends(order) == []
+
+    told = (await post([*map(effect, range(100)), effect(0, amount="2")])).json()["outcomes"]
+    assert [each["outcome"] for each in told] == ["committed"] * 100 + ["conflict"]
+    assert len(service.proxy.sends(order)) == 100
+    query = f"TaskQueue = '{service.queue}' AND WorkflowType = 'onceward.Accepted'"
+    assert 0 < (await (await service.temporal()).count_workflows(query)).count < 20

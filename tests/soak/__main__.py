@@ -24,11 +24,11 @@ from onceward.core.callers import Caller
 from onceward.core.effects import intent_of
 from onceward.core.messages import Ticket
 from onceward.ledger import Ledger, history
+from onceward.local.postgres import Postgres
 from onceward.local.temporal import dev_server
 from onceward.testing.proxy import Action
 from tests.soak.faults import LossyProxy, torment
 from tests.soak.routes import Bounded, Keyed, routes
-from tests.support.servers import Postgres
 
 QUEUE, WORKERS, BATCH = "soak", 3, 50
 # How long the last effects have to settle. The faults go on meanwhile.

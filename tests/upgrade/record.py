@@ -37,11 +37,11 @@ from onceward.core.actions import Verb
 from onceward.core.callers import Authority, Caller, Signature
 from onceward.core.effects import intent_of
 from onceward.ledger import Ledger, waiters
+from onceward.local.postgres import Postgres
 from onceward.local.temporal import dev_server
 from onceward.plugin import execute_effect
 from onceward.service.operator import Operator
 from onceward.testing.proxy import Action, Fault, FaultProxy
-from tests.support.servers import Postgres
 from tests.support.waiting import eventually
 from tests.upgrade.declared import SCOPE, Notice, Payout, Refund, Refunding, fixtures, routes
 

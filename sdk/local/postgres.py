@@ -1,4 +1,4 @@
-"""Real servers for the tests, fetched from conda-forge."""
+"""A throwaway PostgreSQL server from conda-forge, for tests and benchmarks."""
 
 import asyncio
 import getpass
@@ -9,6 +9,7 @@ import subprocess
 import tempfile
 import uuid
 from pathlib import Path
+from typing import Self
 
 import psycopg
 
@@ -19,12 +20,12 @@ from onceward.local.programs import installed
 UNPRIVILEGED = "nobody" if os.geteuid() == 0 else None
 
 
-async def binaries(package):
+async def binaries(package: str) -> Path:
     shared = Path(tempfile.gettempdir()) / f"onceward-servers-{getpass.getuser()}"
     return await installed(package, shared if UNPRIVILEGED else None)
 
 
-def unprivileged_folder():
+def unprivileged_folder() -> Path:
     folder = Path(tempfile.mkdtemp(prefix="onceward-test-"))
     if UNPRIVILEGED:
         shutil.chown(folder, UNPRIVILEGED)
@@ -32,38 +33,47 @@ def unprivileged_folder():
 
 
 class Postgres:
-    def __init__(self):
+    def __init__(self) -> None:
         self.folder = unprivileged_folder()
         self.port = free_port()
 
-    async def start(self):
+    async def start(self) -> Self:
         self.bin = await binaries("postgresql=18")
         data = self.folder / "data"
         if not data.exists():
-            initdb = [self.bin / "initdb", "-D", data, "-U", "test", "-E", "UTF8", "--no-sync"]
+            initdb: list[str | Path] = [
+                self.bin / "initdb",
+                "-D",
+                data,
+                "-U",
+                "test",
+                "-E",
+                "UTF8",
+                "--no-sync",
+            ]
             subprocess.run(initdb, user=UNPRIVILEGED, check=True, capture_output=True, cwd="/")
         command = [self.bin / "postgres", "-D", data, "-h", "127.0.0.1", "-p", self.port, "-k", ""]
         self.child = Child(command, self.folder / "postgres.log", user=UNPRIVILEGED)
         await self.child.ready("ready to accept connections")
         return self
 
-    async def crash(self):
+    async def crash(self) -> None:
         """An immediate shutdown: no checkpoint, and recovery from the log at the next start."""
         self.child.signal(signal.SIGQUIT)
         await self.child.exited()
 
-    async def remove(self):
+    async def remove(self) -> None:
         await self.crash()
         await asyncio.to_thread(shutil.rmtree, self.folder, ignore_errors=True)
 
-    def url(self, database="postgres"):
+    def url(self, database: str = "postgres") -> str:
         return f"postgresql://test@127.0.0.1:{self.port}/{database}"
 
-    def execute(self, statement, database="postgres"):
+    def execute(self, statement: str, database: str = "postgres") -> None:
         with psycopg.connect(self.url(database), autocommit=True) as connection:
             connection.execute(statement)
 
-    def new_database(self):
+    def new_database(self) -> str:
         name = f"ledger_{uuid.uuid4().hex}"
         self.execute(f"CREATE DATABASE {name}")
         return self.url(name)

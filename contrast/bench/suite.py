@@ -1,0 +1,45 @@
+"""Running the benchmarks."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from onceward.contrast.bench import costs, ratios
+from onceward.contrast.stage import staged
+from onceward.core.errors import ConfigError
+
+TARGETS = {
+    ratios.single: 0.9,
+    ratios.bulk: 5,
+    ratios.service: 3,
+    ratios.engine: 0.6,
+    ratios.aged: 0.9,
+    ratios.dbos: 3,
+}
+COSTS = (costs.latency, costs.recovery, costs.footprint, costs.memory)
+
+
+async def run(
+    folder: Path, quick: bool, only: list[str], say: Callable[[str], None]
+) -> dict[str, Any]:
+    measures = {measure.__name__: measure for measure in (*TARGETS, *COSTS)}
+    if unknown := set(only) - measures.keys():
+        raise ConfigError(f"--only: {min(unknown)!r} is not one of {', '.join(measures)}")
+    report: dict[str, Any] = {"ratios": {}, "comparisons": {}, "costs": {}}
+    for key, measure in measures.items():
+        if only and key not in only:
+            continue
+        if measure is ratios.dbos and find_spec("dbos") is None:
+            say("dbos: skipped, as it is not installed")
+            continue
+        # A fresh server for each, so that none pays for the workflows that another left behind.
+        async with staged(folder / key) as stage:
+            found = await measure(stage, ratios.QUICK if quick else ratios.FULL)
+        if measure in TARGETS:
+            report["ratios"][key] = found["ratio"]["median"]
+            report["comparisons"][key] = {**found, "target": TARGETS[measure]}
+        else:
+            report["costs"] |= found
+        say(f"{key}: {report['ratios'].get(key, found)}")
+    return report
