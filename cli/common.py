@@ -1,6 +1,7 @@
 """What the commands share. Heavy imports stay inside commands, so that `--help` is quick."""
 
 import asyncio
+import gc
 import signal
 from collections.abc import Coroutine, Iterable
 from pathlib import Path
@@ -57,6 +58,10 @@ def _escaped(character: str) -> str:
 
 def run(work: Coroutine[Any, Any, T]) -> T:
     """Run to the end. SIGTERM and a closed terminal unwind it as Ctrl-C does."""
+
+    # What has been imported lives for good, so the collector need not keep walking it.
+    gc.freeze()
+    gc.set_threshold(10_000)
 
     async def main() -> T:
         task = asyncio.ensure_future(work)

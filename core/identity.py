@@ -28,6 +28,9 @@ class Subject(Struct, frozen=True):
 
 def clean_name(field: str, value: object) -> str:
     """The one spelling of an identity value, a scope or any other name."""
+    plain = value.strip() if type(value) is str and value.isascii() and value.isprintable() else ""
+    if 0 < len(plain) <= MAX_NAME:  # Nearly every name, so it is spared the rest.
+        return plain
     if isinstance(value, Enum):
         value = value.value
     if isinstance(value, bool) or not isinstance(value, str | int | UUID | date):

@@ -17,6 +17,9 @@ class Fate(StrEnum):
     LOST = "lost"
 
 
+_UNSURE = (Fate.OPEN, Fate.DOUBTFUL)
+
+
 class Attempt(Struct, omit_defaults=True):
     """A claim that was not refused. Refused ones did nothing, so only their events are kept."""
 
@@ -158,10 +161,9 @@ class Record(Struct, omit_defaults=True):
     @property
     def doubts(self) -> list[Attempt]:
         """The attempts under the current reference that may have landed."""
+        reference = self.reference
         return [
-            attempt
-            for attempt in self.attempts
-            if attempt.fate in (Fate.OPEN, Fate.DOUBTFUL) and attempt.reference == self.reference
+            each for each in self.attempts if each.fate in _UNSURE and each.reference == reference
         ]
 
     @property
@@ -180,7 +182,7 @@ class Record(Struct, omit_defaults=True):
             return State.SETTLED_COMMITTED
         if self.round.failure:
             return State.SETTLED_FAILED
-        if doubts := self.doubts:
+        if self.attempts and (doubts := self.doubts):
             sending = any(attempt.fate is Fate.OPEN for attempt in doubts)
             return State.DISPATCHED if sending else State.AMBIGUOUS
         if self.round.cancelled is not None:

@@ -103,7 +103,8 @@ def check_value(field: str, value: object, depth: int = 1) -> None:
     """Refuse a value that could not be stored and sent exactly as given."""
     match value:
         case str():
-            check_text(field, value)
+            if not (value.isascii() and value.isprintable()):
+                check_text(field, value)
         case int():
             if abs(value) >= _INTEGER_LIMIT:
                 raise InvalidEffect(field, f"has more than {MAX_DIGITS} digits")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sqlalchemy import Connection, delete, func, select
+from sqlalchemy import Connection, delete, func, select, update
 from sqlalchemy.exc import DBAPIError
 
 from onceward.core import events
@@ -24,7 +24,6 @@ RECONCILER_GRACE = 2.0
 
 _UPSERT = """
     ON CONFLICT (effect_id) DO UPDATE SET version = excluded.version, state = excluded.state,
-        destination = excluded.destination,
         attention = excluded.attention, check_at = excluded.check_at, record = excluded.record
     WHERE onceward_effects.version < excluded.version
     RETURNING effect_id, number
@@ -169,6 +168,10 @@ class Batch:
                 for digest, body in effect.new_payloads.items()
             ]
             keys += [{"value": value, "effect": number} for value in _search_keys(effect)]
+            if effect.stored and any(isinstance(e.event, events.Named) for e in effect.entries):
+                # Not in the upsert, which would then rewrite this index at every change.
+                row = update(tables.effects).where(tables.effects.c.number == number)
+                connection.execute(row.values(destination=effect.record.destination))
             if effect.record.erased:
                 erased.append(number)
         for table, new, suffix in (

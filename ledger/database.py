@@ -82,6 +82,7 @@ class SQLite(Database):
         self.engine = create_engine(
             url.set(database=str(self.path)),
             hide_parameters=True,
+            pool_use_lifo=True,  # The connection that wrote last has the only valid page cache.
             connect_args={"isolation_level": None, "timeout": 10},
         )
         event.listen(self.engine, "connect", self._configure)
@@ -92,6 +93,9 @@ class SQLite(Database):
         connection.execute("PRAGMA synchronous = FULL")
         connection.execute("PRAGMA fullfsync = ON")  # On macOS a plain fsync is not durable.
         connection.execute("PRAGMA secure_delete = ON")
+        # Ids are hashes, so writes scatter. With rarer checkpoints a page is copied less often.
+        connection.execute("PRAGMA wal_autocheckpoint = 8000")
+        connection.execute("PRAGMA cache_size = -16000")
 
     def lock(self, connection: Connection, names: Iterable[str]) -> float:
         self.execute(connection, "BEGIN IMMEDIATE")

@@ -41,11 +41,27 @@ def overview(connection: Connection) -> Overview:
         ).records
     ]
     return Overview(
-        {state: search.count(connection, search.Filter(state=state)) for state in State},
+        _states(connection),
         {Attention(row[0]): row[1] for row in attention},
         min(doubts, default=None),
         _troubles(connection),
     )
+
+
+def _states(connection: Connection) -> dict[State, int]:
+    def count(state: State) -> int:
+        return search.count(connection, search.Filter(state=state))
+
+    if connection.dialect.name != "sqlite":
+        return {state: count(state) for state in State}
+    # SQLite numbers its rows without gaps, so the largest group need not be counted.
+    total = connection.scalar(select(func.max(_effect.number))) or 0
+    stateless = connection.scalar(select(func.count()).where(_effect.state.is_(None))) or 0
+    others = {state: count(state) for state in State if state is not State.SETTLED_COMMITTED}
+    committed = max(total - stateless - sum(others.values()), 0)
+    return {
+        state: committed if state is State.SETTLED_COMMITTED else others[state] for state in State
+    }
 
 
 def _troubles(connection: Connection) -> dict[str, list[Trouble]]:

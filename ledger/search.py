@@ -72,7 +72,6 @@ def conditions(wanted: Filter) -> list[ColumnElement[bool]]:
         (_effect.effect_type, wanted.effect_type),
         (_effect.scope, wanted.scope),
         (_effect.destination, wanted.destination),
-        (_effect.attention, wanted.attention),
     ]
     # The planner can't know that nearly every effect is committed, of one type and in one scope.
     # So the narrowest filter leads, and a concatenation keeps the others off their indexes.
@@ -83,7 +82,9 @@ def conditions(wanted: Filter) -> list[ColumnElement[bool]]:
             found.append((column + "" if led or broad else column) == _typed(value))
             led = led or not broad
     if wanted.needs_person or wanted.attention:
-        found.append(_effect.attention.is_not(None))
+        # Listed, where "is not null" would let the planner walk the whole table in order.
+        kinds = [wanted.attention] if wanted.attention else list(Attention)
+        found.append(_effect.attention.in_([kind.value for kind in kinds]))
     if text := _typed(wanted.text or ""):
         numbers = [select(tables.keys.c.effect).where(tables.keys.c.value == text)]
         if prefix := id_prefix(text):

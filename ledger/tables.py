@@ -12,8 +12,9 @@ metadata = MetaData()
 _NUMBER: Any = BigInteger().with_variant(Integer(), "sqlite")
 
 
-def _partial(name: str, column: str, where: str) -> Index:
-    return Index(name, column, sqlite_where=text(where), postgresql_where=text(where))
+def _partial(name: str, *columns: str) -> Index:
+    where = text(f"{columns[0]} IS NOT NULL")
+    return Index(name, *columns, sqlite_where=where, postgresql_where=where)
 
 
 class _Row(SQLModel, registry=registry(metadata=metadata)):
@@ -30,8 +31,8 @@ class EffectRow(_Row, table=True):
         Index("onceward_effects_type", "effect_type", "number"),
         Index("onceward_effects_scope", "scope", "number"),
         Index("onceward_effects_destination", "destination", "number"),
-        _partial("onceward_effects_attention", "number", "attention IS NOT NULL"),
-        _partial("onceward_effects_due", "check_at", "check_at IS NOT NULL"),
+        _partial("onceward_effects_attention", "attention", "number"),
+        _partial("onceward_effects_due", "check_at"),
     )
 
     # Other tables point here, not at the id: a rising key keeps their writes on the same pages.

@@ -1,6 +1,8 @@
 """DBOS, with one workflow of one step for each effect."""
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
 from dbos import DBOS
@@ -27,3 +29,5 @@ async def launched(database: str, base_url: str) -> AsyncIterator[Callable[[str]
     finally:
         await plain.wire.close()
         DBOS.destroy(destroy_registry=True)
+        # DBOS made its own pool the loop's default, and has just shut that down.
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor())

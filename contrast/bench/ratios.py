@@ -49,14 +49,14 @@ async def single(stage: Stage, size: Size) -> Comparison:
     async with Crew(stage, stage.ledger_url) as crew:
         # Temporal's noise is larger than the difference, so this takes many short rounds.
         return await compare(
-            stage, 3 * size.rounds, *(crew.side(f, 48, 1, 8) for f in (One, Plain))
+            stage, 2 * size.rounds + 1, *(crew.side(f, 32, 1, 8) for f in (One, Plain))
         )
 
 
 async def bulk(stage: Stage, size: Size) -> Comparison:
     async with Crew(stage, stage.ledger_url) as crew:
-        shapes = (crew.side(Plain, 300, 20, 8), crew.side(Plain, 300, 100, 3))
-        return await compare(stage, size.rounds, crew.side(Many, 3000, 1000, 3), *shapes)
+        shapes = (crew.side(Plain, 160, 20, 8), crew.side(Plain, 160, 80, 2))
+        return await compare(stage, size.rounds, crew.side(Many, 1500, 500, 3), *shapes)
 
 
 async def service(stage: Stage, size: Size) -> Comparison:
@@ -85,9 +85,9 @@ async def service(stage: Stage, size: Size) -> Comparison:
         Crew(stage, stage.ledger_url) as crew,
     ):
         await server.ready(port)
-        ours = Side(640, lambda ids: each(ids, IN_FLIGHT, request))
+        ours = Side(512, lambda ids: each(ids, IN_FLIGHT, request))
         try:
-            return await compare(stage, size.rounds, ours, crew.side(Plain, 128, 1, IN_FLIGHT))
+            return await compare(stage, size.rounds, ours, crew.side(Plain, 64, 1, IN_FLIGHT))
         finally:
             await wire.close()
 
@@ -102,7 +102,7 @@ async def engine_side(stage: Stage, name: str) -> AsyncIterator[Side]:
 
     await engine.open()
     try:
-        yield Side(2000, lambda ids: each(ids, IN_FLIGHT, perform))
+        yield Side(1000, lambda ids: each(ids, IN_FLIGHT, perform))
     finally:
         await engine.close()
 
@@ -132,7 +132,7 @@ async def dbos(stage: Stage, size: Size) -> Comparison:
             Crew(stage, postgres.new_database()) as crew,
             dbos_side.launched(postgres.new_database(), stage.reference.url) as send,
         ):
-            theirs = [Side(300, partial(each, width=width, work=send)) for width in (16, IN_FLIGHT)]
-            return await compare(stage, size.rounds, crew.side(Many, 3000, 1000, 3), *theirs)
+            theirs = [Side(192, partial(each, width=width, work=send)) for width in (16, IN_FLIGHT)]
+            return await compare(stage, size.rounds, crew.side(Many, 1500, 500, 3), *theirs)
     finally:
         await postgres.remove()

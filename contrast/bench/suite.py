@@ -1,5 +1,6 @@
 """Running the benchmarks."""
 
+import time
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
@@ -33,6 +34,7 @@ async def run(
         if measure is ratios.dbos and find_spec("dbos") is None:
             say("dbos: skipped, as it is not installed")
             continue
+        began = time.monotonic()
         # A fresh server for each, so that none pays for the workflows that another left behind.
         async with staged(folder / key) as stage:
             found = await measure(stage, ratios.QUICK if quick else ratios.FULL)
@@ -41,5 +43,5 @@ async def run(
             report["comparisons"][key] = {**found, "target": TARGETS[measure]}
         else:
             report["costs"] |= found
-        say(f"{key}: {report['ratios'].get(key, found)}")
+        say(f"{key}: {report['ratios'].get(key, found)} ({time.monotonic() - began:.0f} s)")
     return report

@@ -75,13 +75,10 @@ def _effects() -> None:
     op.create_index(f"{table}_id", table, ["effect_id"], unique=True)
     for column in ("state", "effect_type", "scope", "destination"):
         op.create_index(f"{table}_{column.removeprefix('effect_')}", table, [column, "number"])
-    for name, column, present in (
-        ("attention", "number", "attention"),
-        ("due", "check_at", "check_at"),
-    ):
-        where = sa.text(f"{present} IS NOT NULL")
+    for name, columns in (("attention", ["attention", "number"]), ("due", ["check_at"])):
+        where = sa.text(f"{columns[0]} IS NOT NULL")
         op.create_index(
-            f"{table}_{name}", table, [column], sqlite_where=where, postgresql_where=where
+            f"{table}_{name}", table, columns, sqlite_where=where, postgresql_where=where
         )
 
 
