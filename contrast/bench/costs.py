@@ -82,7 +82,7 @@ async def footprint(stage: Stage, size: Size) -> Costs:
 async def memory(stage: Stage, size: Size) -> Costs:
     costs, done = {}, 0
     async with Crew(stage, f"sqlite:///{stage.folder}/memory.db") as crew:
-        for total in (2000,) if size is QUICK else (10_000, 100_000):
+        for total in (10_000, 100_000):
             await rate(stage, crew.side(Many, total - done, 1000, 3))
             resident = subprocess.check_output(["ps", "-o", "rss=", "-p", str(crew.child.pid)])
             costs[f"a worker's memory after {total:,} effects, MB"] = int(resident) * 1024 // 10**6

@@ -29,7 +29,7 @@ async def run(
         raise ConfigError(f"--only: {min(unknown)!r} is not one of {', '.join(measures)}")
     report: dict[str, Any] = {"ratios": {}, "comparisons": {}, "costs": {}}
     for key, measure in measures.items():
-        if only and key not in only:
+        if key not in only and (only or (quick and measure is costs.memory)):
             continue
         if measure is ratios.dbos and find_spec("dbos") is None:
             say("dbos: skipped, as it is not installed")
