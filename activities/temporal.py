@@ -14,6 +14,7 @@ from onceward.activities.engine import Engine
 from onceward.core import messages, values
 from onceward.core.effects import Intent
 from onceward.core.errors import InvalidEffect, LedgerUnavailable
+from onceward.core.identity import subject_of
 from onceward.core.messages import Message, Perform, Performed, Request, Resume, pack, unpack
 from onceward.core.outcome import Outcome, unreachable
 from onceward.core.protocol import Rest
@@ -39,8 +40,7 @@ class Activities:
     async def perform(self, message: Message) -> Message:
         try:
             order = unpack(message, Perform)
-            await self._leave_to_others(order)
-            intents = [self._intent(request) for request in order.requests]
+            intents = await self._intents(order)
         except (InvalidEffect, ValidationError) as error:
             details = (error.field, error.problem) if isinstance(error, InvalidEffect) else ()
             raise ApplicationError(
@@ -72,23 +72,43 @@ class Activities:
         found = await self._engine.look_up(inquiry.effect_id, inquiry.reach)
         return pack(Performed([found] if found else []))
 
-    async def _leave_to_others(self, order: Perform) -> None:
-        """In a rolling deploy, only the newer workers know a new type."""
-        unknown = {each.effect_type for each in order.requests}
-        unknown = {name for name in unknown if name not in self._engine.routes}
-        if unknown and activity.info().attempt <= HANDOVERS:
-            registered = await self._engine.ledger.read(schema.identities)
-            if unknown <= registered.keys():
-                raise ApplicationError(f"this worker does not declare {min(unknown)}")
-
-    def _intent(self, request: Request) -> Intent:
+    async def _valid_elsewhere(self, request: Request) -> bool:
+        """In a rolling deploy, another worker may know the type, or have sent this payload."""
+        ledger = self._engine.ledger
+        identity = (await ledger.read(schema.identities)).get(request.effect_type)
+        if identity is None:
+            return False
         try:
-            fields = values.loads(request.payload)
-        except ValueError as error:
-            raise InvalidEffect("fields", str(error)) from None
-        if not isinstance(fields, dict):
-            raise InvalidEffect("fields", "must be an object")
-        return self._engine.routes.intent(request.effect_type, request.scope, fields)
+            fields = values.parse_object("fields", request.payload)
+            named = {field: fields.get(field) for field in identity}
+            found = await ledger.history(
+                subject_of(request.effect_type, request.scope, named).effect_id
+            )
+        except InvalidEffect:
+            return False
+        if (
+            found
+            and found.record.binding
+            and found.record.binding.digest == values.digest(request.payload)
+        ):
+            return True
+        return (
+            request.effect_type not in self._engine.routes and activity.info().attempt <= HANDOVERS
+        )
+
+    async def _intents(self, order: Perform) -> list[Intent]:
+        intents = []
+        for request in order.requests:
+            try:
+                fields = values.parse_object("fields", request.payload)
+                intents.append(
+                    self._engine.routes.intent(request.effect_type, request.scope, fields)
+                )
+            except InvalidEffect as error:
+                if await self._valid_elsewhere(request):
+                    raise ApplicationError(f"left for another worker: {error}") from None
+                raise
+        return intents
 
     async def _settle(
         self, steps: Sequence[tuple[str, Step]], until: float | None, until_parked: bool = False

@@ -13,7 +13,7 @@ from onceward.core.effects import Intent
 from onceward.core.errors import ActionRefused, InvalidEffect
 from onceward.core.identity import Subject
 from onceward.core.record import Ending, Record
-from onceward.core.states import IN_DOUBT, OPEN, Hold, State
+from onceward.core.states import OPEN, Hold, State
 
 
 class Verb(StrEnum):
@@ -178,7 +178,7 @@ def cancel(draft: Draft, subject: Subject, by: Signature) -> Result:
     # A restored ledger may have forgotten a send, so it can't vouch that there was none.
     unverified = declared_restore(draft.standing) is not None and record.proof is None
     draft.emit(events.Cancelled(by, unverified))
-    too_late = unverified or record.proof or record.state in IN_DOUBT or record.doubts
+    too_late = record.proof or record.unaccounted
     return Result.TOO_LATE if too_late else Result.CANCELLED
 
 

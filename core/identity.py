@@ -36,10 +36,9 @@ def clean_name(field: str, value: object) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | UUID | date):
         found = "null" if value is None else type(value).__name__
         raise InvalidEffect(field, f"must be text or an integer, not {found}")
+    check_value(field, value)
     if isinstance(value, datetime) and value.tzinfo:
         value = value.astimezone(UTC)  # One instant must not name an effect in each time zone.
-    if isinstance(value, int):
-        check_value(field, value)
     text = unicodedata.normalize("NFC", check_text(field, str(value))).strip()
     if not text:
         raise InvalidEffect(field, "must not be empty")

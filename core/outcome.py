@@ -51,7 +51,9 @@ def outcome_of(record: Record, request_id: str, payload: Callable[[str], str | N
             Receipt(record.effect_id, proof.reference, proof.destination_id, result, not mine),
         )
     if failure := record.round.failure:
-        return Outcome(record.effect_id, OutcomeKind.FAILED, state, _failed(failure))
+        return Outcome(
+            record.effect_id, OutcomeKind.FAILED, state, _failed(failure, record.unaccounted)
+        )
     if state is State.CANCELLED:
         return denied(record, record.cancellation)
     why = f" {record.hold.why}" if record.hold else ""
@@ -84,8 +86,10 @@ def unreachable(effect_id: str) -> Outcome:
     return Outcome(effect_id, OutcomeKind.UNKNOWN, None, message)
 
 
-def _failed(failure: Failure) -> str:
+def _failed(failure: Failure, unaccounted: bool) -> str:
     match failure.ending:
+        case Ending.REJECTED if unaccounted:
+            what = f"It was rejected ({failure.reason}), but an earlier send may have happened."
         case Ending.REJECTED:
             what = f"The destination rejected it, so it did not happen ({failure.reason})."
         case Ending.ABANDONED:

@@ -3,11 +3,13 @@
 Each public function here is the body of one ledger transaction.
 """
 
+from dataclasses import replace
 from typing import TypeAlias
 
 from msgspec import Struct
 
 from onceward.core import events, gate, outcome, steps
+from onceward.core.answers import Indeterminate
 from onceward.core.callers import Caller
 from onceward.core.controls import declared_restore
 from onceward.core.declaration import Declaration
@@ -63,6 +65,7 @@ def request(
     draft: Draft, rules: Rules, intent: Intent, caller: Caller, token: str, *, retried: bool
 ) -> Turn:
     """A turn for a caller that brings its own payload and stays until it has an answer."""
+    rules = _routed(draft, rules)
     if draft.record.round.unverified:  # Look for a forgotten send before saying "cancelled".
         _introduce(draft, rules, intent)
         if isinstance(steps.next_step(draft.record, rules.declaration, draft.now), steps.Probe):
@@ -76,6 +79,7 @@ def request(
 def accept(draft: Draft, rules: Rules, intent: Intent, caller: Caller) -> tuple[Outcome, bool]:
     """Take a request on for a caller that may leave. True means that it now needs a `resume`."""
     record, repeat = draft.record, draft.record.binding is not None
+    rules = _routed(draft, rules)
     admitted = _admit(draft, rules, intent, caller)
     if isinstance(admitted, Outcome):
         return admitted, False
@@ -100,6 +104,7 @@ def status(draft: Draft, rules: Rules, caller: Caller) -> Outcome:
 
 def resume(draft: Draft, rules: Rules, token: str, *, retried: bool) -> Turn:
     """A turn on behalf of the accepted requests."""
+    rules = _routed(draft, rules)
     _expire(draft)
     for caller in list(draft.record.accepted):
         allowed = gate.permission(draft, rules.effect_type, caller)
@@ -111,15 +116,19 @@ def resume(draft: Draft, rules: Rules, token: str, *, retried: bool) -> Turn:
                 return Rest(told)
         elif last or not allowed.denial:
             return _advance(draft, rules, caller, allowed, token, retried, None)
+    if draft.record.state in (None, State.PERSISTED):
+        return Rest(outcome.denied(draft.record, "no accepted request is left"))
     return Rest(_outcome(draft, ""))
 
 
 def observe(draft: Draft, rules: Rules) -> Lookup | Rest:
     """A turn for the reconciler, which reads the destination and never sends."""
     _expire(draft)
-    record, declared = draft.record, rules.declaration
-    if record.watched_since is not None and not declared.probes:  # There is no way to watch.
+    record, declared = draft.record, _routed(draft, rules).declaration
+    if record.watched_since is not None and not rules.declaration.probes:
         draft.emit(events.WatchEnded())
+    if record.round.probe_wanted_at is not None and not declared.probes:
+        draft.emit(events.Probed(draft.now, Indeterminate("its destination can't be asked")))
     step = steps.next_step(
         record, declared, draft.now, restored_at=declared_restore(draft.standing)
     )
@@ -133,9 +142,20 @@ def observe(draft: Draft, rules: Rules) -> Lookup | Rest:
     return Rest(_outcome(draft, ""), until and until - draft.now)
 
 
+def _routed(draft: Draft, rules: Rules) -> Rules:
+    """Follow a change of destination. The new one knows nothing of a send to the old one."""
+    record = draft.record
+    if record.version and record.destination != rules.destination:
+        if record.doubts:
+            blind = replace(rules.declaration, probes=False, key_window=None, settle_within=None)
+            return Rules(rules.effect_type, rules.destination, blind)
+        draft.emit(events.Named(record.subject, rules.destination))
+    return rules
+
+
 def _introduce(draft: Draft, rules: Rules, intent: Intent) -> None:
     record = draft.record
-    if record.destination != rules.destination:
+    if not record.version:
         draft.emit(events.Named(intent.subject, rules.destination))
     if record.round.unverified and record.binding is None:  # The watch needs fields to probe with.
         draft.emit(events.Bound(draft.keep(intent.payload), intent.material))

@@ -167,8 +167,15 @@ class Record(Struct, omit_defaults=True):
         ]
 
     @property
+    def unaccounted(self) -> bool:
+        """Whether any send may exist unseen, counting those abandoned or lost in a restore."""
+        return self.round.unverified or any(
+            each.fate in _UNSURE and each.reference not in self.seen for each in self.attempts
+        )
+
+    @property
     def cancellation(self) -> str:
-        caveat = " (after a restore, so an earlier send may have happened)" * self.round.unverified
+        caveat = " (though an earlier send may have happened)" * self.unaccounted
         return f"it was cancelled by {self.round.cancelled}{caveat}"
 
     @property

@@ -119,6 +119,11 @@ def check_value(field: str, value: object, depth: int = 1) -> None:
                 raise TooLarge(field, f"is nested more than {MAX_NESTING} deep")
             for item in (*value, *value.values()) if isinstance(value, Mapping) else value:
                 check_value(field, item, depth + 1)
+        case datetime() if value.tzinfo and value.year in (1, 9999):
+            try:
+                value.astimezone(UTC)
+            except OverflowError:
+                raise InvalidEffect(field, "is out of the range of times") from None
         case None | date() | time() | timedelta() | UUID() | Enum():
             pass
         case _:

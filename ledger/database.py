@@ -196,6 +196,8 @@ def database_at(address: str) -> Database:
         case "sqlite":
             return SQLite(url)
         case "postgresql" | "postgres":
+            if "@" in f"{url.host}{url.database}":  # Part of the password, which errors would show.
+                raise ConfigError("the ledger's address has a second @; write it as %40")
             return PostgreSQL(url)
         case _:
             raise ConfigError("the ledger's address must be sqlite:///FILE or postgresql://HOST/DB")

@@ -116,3 +116,28 @@ def test_declaring_a_key_window_later_does_not_replay_a_send_that_had_no_key():
     desk.answer(desk.ask(), LOST_REPLY)
     desk.rules = Desk(key_window="1h").rules
     assert isinstance(desk.run(), protocol.Rest)
+
+
+def test_a_new_destination_cannot_prove_a_send_to_the_old_one_absent():
+    desk = Desk(probes=True, settle_within=30)
+    desk.answer(desk.ask(), LOST_REPLY)
+    desk.rules = protocol.Rules(desk.rules.effect_type, "another", desk.rules.declaration)
+    assert (desk.run(Absent()).outcome.hold, desk.record.claims) == ("parked", 1)
+
+
+def test_a_block_holds_for_an_effect_that_was_first_named_by_a_cancel():
+    desk = Desk()
+    cancel(desk)
+    desk.order(Order.BLOCK, Target.DESTINATION, "shop")
+    desk.apply(actions.act, Verb.REOPEN, ANA, desk.record.version, Detail(corrected=desk.intent()))
+    for _ in range(2):  # A retried activity must end too.
+        assert desk.apply(protocol.resume, desk.rules, "t", retried=False).outcome.kind == "denied"
+
+
+def test_an_abandoned_send_is_remembered_after_a_reopening():
+    desk = Desk()
+    desk.answer(desk.ask(), LOST_REPLY)
+    for verb in (Verb.ABANDON, Verb.REOPEN):
+        desk.apply(actions.act, verb, ANA, desk.record.version, Detail())
+    assert "may have happened" in desk.answer(desk.ask(), Rejected("no")).message
+    assert cancel(desk) is Result.TOO_LATE
