@@ -1,6 +1,7 @@
 """Run many seeds, or replay one and print what the ledger recorded."""
 
 import argparse
+import gc
 import logging
 import os
 import sys
@@ -54,6 +55,8 @@ def main():
     if options.seed is not None:
         _quieten()
         return replay(options.seed)
+    gc.freeze()
+    gc.set_threshold(20_000)
     seeds, began = range(options.first, options.first + options.seeds), time.monotonic()
     tally, failed = Counter(), 0
     with ProcessPoolExecutor(options.jobs) as pool:

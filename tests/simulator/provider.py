@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from onceward import Ambiguous, Destination, Indeterminate, Match, NotSent, Ok, Rejected
 from onceward.destinations.base import sighting_of
 from tests.simulator.loop import PROCESS
-from tests.simulator.plan import SEND_TIMEOUT, WATCH_FOR
+from tests.simulator.plan import CHAOS, SEND_TIMEOUT, WATCH_FOR
 
 
 @dataclass
@@ -94,7 +94,8 @@ class Provider(Destination):
             self.world.judge.landed(made)
         lost = self.world.strikes("lose_reply")
         answer = Ambiguous("reply lost") if lost else Ok(made.id, {"id": made.id})
-        self.loop.outside(self.world.random.choice([0.01, 0.01, 3]), self._reply, reply, answer)
+        late = self.world.random.choice([False, False, True]) and now < CHAOS
+        self.loop.outside(3 if late else 0.01, self._reply, reply, answer)
 
     def _reply(self, reply, answer):
         if not reply.done():

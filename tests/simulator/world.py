@@ -87,6 +87,8 @@ class World:
         return worker
 
     def _maybe_strike(self, worker):
+        if self.loop.now >= CHAOS:
+            return
         if self.strikes("crash"):
             worker.dead = True
             self.workers[self.workers.index(worker)] = self._worker()
