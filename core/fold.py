@@ -102,7 +102,6 @@ def _claimed(record: Record, event: events.Claimed, at: float) -> None:
     current = record.round
     if record.attempts:  # An earlier send may yet appear beside this one.
         record.watched_since = at
-    permitted = current.permit and not event.replay
     record.attempts.append(
         Attempt(
             number=event.attempt,
@@ -113,7 +112,7 @@ def _claimed(record: Record, event: events.Claimed, at: float) -> None:
             deadline=event.deadline,
             fate=Fate.OPEN,
             replay=event.replay,
-            permitted=permitted,
+            permitted=current.permit,
         )
     )
     record.claims, record.last_claim_at = event.attempt, at
@@ -123,7 +122,8 @@ def _claimed(record: Record, event: events.Claimed, at: float) -> None:
         current.first_claim_at = at
     current.claims += 1
     current.unkeyed = current.unkeyed or not event.keyed
-    current.permit = current.permit and not permitted
+    # A replay spends it too: what the operator saw says nothing of a send made since.
+    current.permit = False
     current.absent_since = None
 
 
@@ -157,7 +157,7 @@ def _refused(record: Record, attempt: Attempt, answer: NotSent | Rejected, at: f
     current.answered_at = at
     if isinstance(answer, NotSent):
         current.retry_after = answer.retry_after or 0
-        current.permit = current.permit or attempt.permitted
+        current.permit = current.permit or (attempt.permitted and attempt.number == record.claims)
     if not record.doubts:
         current.stirred, record.hold = current.stirred or record.hold is not None, None
         if isinstance(answer, Rejected) and current.cancelled is None:

@@ -141,3 +141,12 @@ def test_an_abandoned_send_is_remembered_after_a_reopening():
         desk.apply(actions.act, verb, ANA, desk.record.version, Detail())
     assert "may have happened" in desk.answer(desk.ask(), Rejected("no")).message
     assert cancel(desk) is Result.TOO_LATE
+
+
+def test_a_replay_spends_an_operators_resend():
+    desk = Desk(key_window=100)
+    desk.answer(desk.ask(), LOST_REPLY)
+    desk.apply(actions.act, Verb.RESEND, ANA, desk.record.version, Detail())
+    desk.answer(desk.run(), LOST_REPLY)
+    desk.now += 100
+    assert (desk.ask().outcome.hold, desk.record.claims) == ("parked", 2)
