@@ -57,7 +57,7 @@ def _escaped(character: str) -> str:
 
 
 def run(work: Coroutine[Any, Any, T]) -> T:
-    """Run to the end. SIGTERM and a closed terminal unwind it as Ctrl-C does."""
+    """Run to the end. Ctrl-C, SIGTERM and a closed terminal all unwind it in order."""
 
     # What has been imported lives for good, so the collector need not keep walking it.
     gc.freeze()
@@ -65,7 +65,7 @@ def run(work: Coroutine[Any, Any, T]) -> T:
 
     async def main() -> T:
         task = asyncio.ensure_future(work)
-        for number in (signal.SIGTERM, signal.SIGHUP):
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)
         return await task
 
