@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from onceward.core import values
+from onceward.core.printable import printable, printable_json
 
 T = TypeVar("T")
 
@@ -31,14 +32,11 @@ EffectId = Annotated[str, typer.Argument(help="An effect id, its first 8 digits,
 
 def plain(value: object, style: str = "") -> Text:
     """Anybody's text, with nothing left in it that a terminal would obey."""
-    text = "" if value is None else str(value)
-    return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in text), style)
+    return Text("" if value is None else printable(str(value)), style)
 
 
 def print_json(value: object) -> None:
-    text = msgspec.json.format(values.dumps(value), indent=2)
-    # JSON escapes only the first 32 control characters, and terminals obey others.
-    print("".join(c if c.isprintable() or c == "\n" else _escaped(c) for c in text))
+    print(printable_json(msgspec.json.format(values.dumps(value), indent=2)))
 
 
 def print_checks(checks: Iterable[tuple[str, str, str]]) -> None:
@@ -49,11 +47,6 @@ def print_checks(checks: Iterable[tuple[str, str, str]]) -> None:
         table.add_row(plain(grade, colour), plain(name, "bold"), plain(detail))
     table.columns[2].overflow = "fold"
     out.print(table)
-
-
-def _escaped(character: str) -> str:
-    units = character.encode("utf-16-be").hex()
-    return "".join(f"\\u{units[at : at + 4]}" for at in range(0, len(units), 4))
 
 
 def run(work: Coroutine[Any, Any, T]) -> T:

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import unicodedata
 from collections.abc import AsyncIterator, Iterable
 from enum import StrEnum
@@ -13,6 +12,7 @@ from sqlalchemy import Connection, select
 from onceward.core import values
 from onceward.core.events import Entry
 from onceward.core.fold import fold
+from onceward.core.printable import printable, printable_json
 from onceward.ledger import Ledger, tables
 from onceward.ledger.history import History, entry_from
 from onceward.ledger.search import Filter, conditions
@@ -49,8 +49,7 @@ async def export(ledger: Ledger, wanted: Filter, format: Format) -> AsyncIterato
 
 def csv_cell(text: str) -> str:
     """Text that neither a spreadsheet nor a terminal will obey."""
-    if not text.isprintable():
-        text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    text = printable(text)
     # Some spreadsheets skip leading spaces, and some take the full-width signs too.
     first = unicodedata.normalize("NFKC", text.lstrip()[:1])
     return f"'{text}" if first.startswith(("=", "+", "-", "@")) else text
@@ -93,11 +92,7 @@ def _document(history: History) -> dict[str, Any]:
 
 
 def _json(value: object) -> str:
-    """JSON escapes only the first 32 control characters, and terminals obey others."""
-    text = values.dumps(value)
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in text)
+    return printable_json(values.dumps(value))
 
 
 def _cell(value: object) -> str:

@@ -19,6 +19,7 @@ from onceward.core import values
 from onceward.core.callers import Signature, sign
 from onceward.core.declaration import spell
 from onceward.core.errors import InvalidEffect
+from onceward.core.printable import printable
 from onceward.core.states import Attention, State
 from onceward.core.timeline import describe
 from onceward.ledger.search import Filter
@@ -155,9 +156,9 @@ def render(request: Request, page: str, status: int = 200, **context: object) ->
 
 def _visible(value: object) -> object:
     """Spell out characters that show as nothing or reorder text: an approver must see them."""
-    if isinstance(value, Markup) or not isinstance(value, str) or value.isprintable():
+    if isinstance(value, Markup) or not isinstance(value, str):
         return "" if value is None else value
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in value)
+    return printable(value, keep="\n")
 
 
 def _age(then: float) -> str:
