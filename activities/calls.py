@@ -16,7 +16,7 @@ from onceward.core.answers import (
     Sighting,
 )
 from onceward.core.values import MAX_NAME, brief, capped_result
-from onceward.destinations.base import Destination, Outbound, sighting_of
+from onceward.destinations.base import Destination, Outbound
 
 MAX_MATCHES = 100
 LONGEST_RETRY_AFTER = 7 * 86400
@@ -40,15 +40,22 @@ async def probe(destination: Destination, outbounds: list[Outbound]) -> Sighting
     doubt: Indeterminate | None = None
     for outbound in outbounds:
         match await _probe(destination, outbound):
-            case Present(matches=found) if found:
-                matches += [storable_match(m, outbound.reference) for m in found[:MAX_MATCHES]]
+            case Present(matches=[_, *_] as found, complete=complete) if all(
+                isinstance(each, Match) for each in found
+            ):
+                # A probe that goes by business facts finds one object under every reference.
+                known = {each.id for each in matches} - {None}
+                kept = (storable_match(each, outbound.reference) for each in found[:MAX_MATCHES])
+                matches += [each for each in kept if each.id not in known]
+                if not complete:
+                    doubt = Indeterminate("the scan was not complete")
             case Absent():
                 pass
             case Indeterminate(reason=reason):
                 doubt = Indeterminate(brief(str(reason)))
             case _:
                 doubt = Indeterminate("the probe returned no usable sighting")
-    return doubt if doubt and not matches else sighting_of(matches)
+    return Present(tuple(matches), complete=not doubt) if matches else doubt or Absent()
 
 
 def storable_match(match: Match, reference: str | None) -> Match:

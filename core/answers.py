@@ -42,10 +42,12 @@ class Match(Struct, frozen=True, omit_defaults=True):
     reference: str | None = None
 
 
-class Present(Struct, frozen=True, tag="PRESENT"):
+class Present(Struct, frozen=True, tag="PRESENT", omit_defaults=True):
     """Every object that carries the reference."""
 
     matches: tuple[Match, ...]
+    complete: bool = True
+    """False if part of the scan failed, so that there may be more."""
 
 
 class Absent(Struct, frozen=True, tag="ABSENT"):

@@ -10,6 +10,7 @@ from onceward.core.answers import (
     Absent,
     Ambiguous,
     Answer,
+    Indeterminate,
     Match,
     NotSent,
     Ok,
@@ -53,20 +54,21 @@ def record_probe(draft: Draft, rules: Rules, lookup: Lookup, sighting: Sighting)
     record, declared = draft.record, rules.declaration
     if not record.version:
         draft.emit(events.Named(lookup.subject, rules.destination))
+    complete = sighting.complete if isinstance(sighting, Present) else isinstance(sighting, Absent)
     if isinstance(sighting, Present):
         _weigh(draft, events.Probed(lookup.began, _kept(draft, sighting.matches)))
         if record.copies == 1 and record.classification is None:
             draft.emit(events.Found(FindingKind.CONFIRMED_UNIQUE, "a probe found one object"))
         if record.proof is None:  # Only objects that were reversed are there.
-            sighting = Absent()
+            sighting = Absent() if complete else Indeterminate("part of the scan failed")
     if not isinstance(sighting, Present):
         if lookup.reference != record.reference:
             return  # It was reopened meanwhile, and the new reference was not looked for.
         _record_no_match(draft, rules, lookup.began, sighting)
     watched_since = record.watched_since
     if (
-        watched_since is not None
-        and isinstance(sighting, Present | Absent)
+        complete
+        and watched_since is not None
         and lookup.began >= watched_since + declared.watch_for
     ):
         draft.emit(events.WatchEnded())

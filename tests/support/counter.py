@@ -1,0 +1,101 @@
+"""One effect through the real engine and an SQLite ledger, on a clock that is moved by hand."""
+
+import sqlite3
+from contextlib import asynccontextmanager, closing
+
+from sqlalchemy import make_url
+
+from onceward import Ambiguous, Destination, Indeterminate, Match, Ok, Rejected
+from onceward.activities.engine import Engine
+from onceward.activities.routes import Routes
+from onceward.core import actions
+from onceward.core.actions import Detail
+from onceward.core.controls import Order, Target
+from onceward.core.effects import intent_of
+from onceward.destinations.base import sighting_of
+from onceward.ledger import Ledger, controls
+from onceward.ledger.database import SQLite
+from tests.support.desk import ANA, Refund
+
+
+class Till(Destination):
+    """It ignores keys, and goes on listing an object that was undone, as Stripe does a refund."""
+
+    def __init__(self, **terms):
+        super().__init__("till", **terms)
+        self.made, self.answers, self.failing = [], [], set()
+
+    async def send(self, outbound):
+        answer = self.answers.pop(0) if self.answers else Ok
+        if answer is not Rejected:
+            self.made.append(Match(f"obj_{len(self.made)}", reference=outbound.reference))
+        return Ok(self.made[-1].id) if answer is Ok else answer("scripted")
+
+    async def probe(self, outbound):
+        if outbound.reference in self.failing:
+            return Indeterminate("HTTP 429")
+        return sighting_of([each for each in self.made if each.reference == outbound.reference])
+
+    def reject_next(self):
+        self.answers.append(Rejected)
+
+    def lose_next_reply(self):
+        self.answers.append(Ambiguous)
+
+
+class Counter:
+    def __init__(self, folder, till):
+        self.now, self.till, self._copy = 1_800_000_000.0, till, folder / "backup.db"
+        self.database = SQLite(make_url(f"sqlite:///{folder}/ledger.db"), lambda: self.now)
+        self.ledger = Ledger(self.database)
+        self.engine = Engine(self.ledger, Routes({Refund: till}))
+        self.intent = intent_of(Refund(order_id="9410"), "acme")
+        self.effect_id = self.intent.subject.effect_id
+
+    async def record(self):
+        return (await self.ledger.history(self.effect_id)).record
+
+    async def act(self, verb):
+        seen = (await self.record()).version
+        return await self.ledger.apply(
+            self.effect_id, lambda draft: actions.act(draft, verb, ANA, seen, Detail())
+        )
+
+    async def run(self, caller=None):
+        """Wait as told, for up to ten minutes. With no caller, drive the accepted requests."""
+        end = self.now + 600
+        while True:
+            if caller:
+                rest = await self.engine.perform(self.intent, caller)
+            else:
+                rest = await self.engine.resume(self.effect_id, self.intent.subject.effect_type)
+            if rest.outcome.kind.final or not rest.delay or self.now >= end:
+                return rest.outcome
+            self.now += rest.delay + 0.001
+
+    def back_up(self):
+        _copy(self.database.path, self._copy)
+
+    def restore(self):
+        _copy(self._copy, self.database.path)
+        self.now += 1
+        controls.place(self.database, Order.RESTORE, Target.ALL, "", ANA)
+
+    def end_restore(self):
+        self.now += 1
+        assert controls.lift(self.database, Order.RESTORE, Target.ALL, "", ANA)
+
+
+def _copy(source, target):
+    with closing(sqlite3.connect(source)) as one, closing(sqlite3.connect(target)) as other:
+        one.backup(other)
+
+
+@asynccontextmanager
+async def counter_in(folder, till):
+    counter = Counter(folder, till)
+    await counter.engine.open()
+    try:
+        yield counter
+    finally:
+        await counter.engine.close()
