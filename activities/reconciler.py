@@ -11,6 +11,7 @@ from onceward.activities.engine import Engine
 from onceward.activities.sweep import sweep
 from onceward.activities.temporal import heartbeating
 from onceward.core import messages
+from onceward.core.errors import LedgerUnavailable
 from onceward.core.messages import Ticket
 from onceward.core.record import Record
 from onceward.ledger import agenda, waiters
@@ -56,7 +57,13 @@ class Reconciler:
 
     async def _visit(self, record: Record, now: float) -> float | None:
         """Probe if that is due, and return the delay until the next visit."""
-        rest = await self._engine.observe(record.effect_id, record.subject.effect_type)
+        try:
+            rest = await self._engine.observe(record.effect_id, record.subject.effect_type)
+        except LedgerUnavailable:
+            raise
+        except Exception:  # It would otherwise end every pass, and keep the others waiting.
+            log.exception("visit failed", extra={"effect_id": record.effect_id})
+            return LONGEST_RECHECK
         if not record.accepted:
             return rest.delay
         # Its workflow could be terminated at any time, so it is looked in on as long as it is open.
