@@ -18,7 +18,7 @@ from onceward.core.effects import Intent
 from onceward.core.errors import LedgerUnavailable
 from onceward.core.identity import Subject
 from onceward.core.messages import Reach
-from onceward.core.outcome import Outcome, outcome_of
+from onceward.core.outcome import Outcome
 from onceward.core.protocol import Claim, Lookup, Rest, Turn
 from onceward.destinations.base import Outbound
 from onceward.ledger import Ledger
@@ -90,8 +90,11 @@ class Engine:
 
         def read(draft: Draft) -> Outcome | None:
             record = draft.record
-            visible = record.state and any(each.covers(record.subject) for each in reach)
-            return outcome_of(record, "", draft.payload) if visible else None
+            if not (record.state and any(each.covers(record.subject) for each in reach)):
+                return None
+            name = record.subject.effect_type
+            rules = self.routes[name].rules if name in self.routes else None
+            return protocol.current_outcome(draft, rules)
 
         return await self.ledger.apply(effect_id.strip().lower(), read)
 

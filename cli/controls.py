@@ -83,7 +83,7 @@ _add_aimed("unblock", Order.BLOCK, True, "Lift a block.")
 _add_named("revoke-grant", Target.GRANT, "Deny every request made under a grant, for good.")
 _add_named("cancel-branch", Target.BRANCH, "Deny a branch and its descendants, for good.")
 _add_restore("declare-restore", False, "Say that the ledger may have lost its newest commits.")
-_add_restore("end-restore", True, "Go back to trusting the ledger before each first send.")
+_add_restore("end-restore", True, "Trust the ledger for new effects. Held ones stay held.")
 
 
 @app.command()

@@ -7,7 +7,6 @@ from msgspec import Struct
 
 from onceward.core import events
 from onceward.core.callers import Caller, Signature
-from onceward.core.controls import declared_restore
 from onceward.core.draft import Draft
 from onceward.core.effects import Intent
 from onceward.core.errors import ActionRefused, InvalidEffect
@@ -176,7 +175,7 @@ def cancel(draft: Draft, subject: Subject, by: Signature) -> Result:
     if not record.version:
         draft.emit(events.Named(subject, ""))
     # A restored ledger may have forgotten a send, so it can't vouch that there was none.
-    unverified = declared_restore(draft.standing) is not None and record.proof is None
+    unverified = draft.restored_at is not None and record.proof is None
     draft.emit(events.Cancelled(by, unverified))
     too_late = record.proof or record.unaccounted
     return Result.TOO_LATE if too_late else Result.CANCELLED
@@ -194,6 +193,8 @@ def _reopen(draft: Draft, by: Signature, corrected: Intent | None) -> None:
     if corrected and corrected.subject.effect_id != record.effect_id:
         raise InvalidEffect("fields", "reopening can't change an identity field")
     draft.emit(events.Reopened(by))
+    while record.reference in record.seen:  # Used by a reopening that a restore forgot.
+        draft.emit(events.Reopened(by))
     if corrected:
         draft.emit(events.Bound(draft.keep(corrected.payload), corrected.material))
     elif binding:

@@ -1,5 +1,6 @@
 """Standing orders from operators, which the gate reads."""
 
+import math
 from enum import StrEnum
 from typing import Protocol
 
@@ -31,6 +32,7 @@ class Control(Struct, frozen=True):
     name: str
     signature: Signature
     at: float
+    lifted_at: float | None = None
 
     def __str__(self) -> str:
         what = "everything" if self.target is Target.ALL else f"{self.target} {self.name}"
@@ -41,7 +43,7 @@ class Standing(Protocol):
     """What one ledger transaction knows beyond the effect itself."""
 
     def controls(self, target: Target, name: str) -> list[Control]:
-        """The orders in force on one target."""
+        """The orders in force on one target, and the restores that were ended."""
 
     def recent_sends(self, effect_type: str) -> tuple[int, float]:
         """For a capped type: the claims within its period, and the time of the oldest."""
@@ -50,7 +52,18 @@ class Standing(Protocol):
         """A stored payload, unless it was erased."""
 
 
-def declared_restore(standing: Standing) -> float | None:
-    """When the restore that is still in force was declared."""
-    orders = standing.controls(Target.ALL, "")
-    return max((control.at for control in orders if control.order is Order.RESTORE), default=None)
+def declared_restore(standing: Standing, known_since: float = math.inf) -> float | None:
+    """When the latest restore that bears on an effect was declared.
+
+    Ending a restore says that no forgotten request will come again. It says nothing of the effects
+    that the ledger already knew, so those stay under it.
+    """
+    return max(
+        (
+            control.at
+            for control in standing.controls(Target.ALL, "")
+            if control.order is Order.RESTORE
+            and (control.lifted_at is None or known_since < control.lifted_at)
+        ),
+        default=None,
+    )

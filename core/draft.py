@@ -3,7 +3,7 @@
 from typing import Any
 
 from onceward.core import values
-from onceward.core.controls import Standing
+from onceward.core.controls import Standing, declared_restore
 from onceward.core.events import Entry, Event
 from onceward.core.fold import apply
 from onceward.core.record import Record
@@ -19,6 +19,11 @@ class Draft:
         self.standing = standing
         self.entries: list[Entry] = []
         self.payloads: dict[str, str] = {}
+
+    @property
+    def restored_at(self) -> float | None:
+        """When a restore was declared that may have made the ledger forget part of this effect."""
+        return declared_restore(self.standing, self.record.created_at or self.now)
 
     def emit(self, event: Event) -> None:
         record = self.record

@@ -18,11 +18,10 @@ from onceward.core.answers import (
     Rejected,
     Sighting,
 )
-from onceward.core.controls import declared_restore
 from onceward.core.draft import Draft
 from onceward.core.identity import Subject
-from onceward.core.outcome import Outcome, outcome_of
-from onceward.core.protocol import Claim, Lookup, Rules
+from onceward.core.outcome import Outcome
+from onceward.core.protocol import Claim, Lookup, Rules, current_outcome
 from onceward.core.record import Fate, Record
 from onceward.core.states import IN_DOUBT, FindingKind
 
@@ -41,13 +40,12 @@ def record_answer(draft: Draft, rules: Rules, claim: Claim, answer: Answer) -> O
             _weigh(draft, event, unexpected=lost)
     elif attempt and attempt.fate is not Fate.OK:
         news = attempt.fate is Fate.OPEN or not isinstance(answer, Ambiguous)
-        restored_at = declared_restore(draft.standing) if isinstance(answer, Rejected) else None
-        if isinstance(answer, Rejected) and (restored_at or 0) >= attempt.claimed_at:
+        if isinstance(answer, Rejected) and (draft.restored_at or 0) >= attempt.claimed_at:
             # A later attempt that the ledger has forgotten may have succeeded.
             answer = NotSent(f"rejected before a restore: {answer.reason}")
         if news:
             draft.emit(events.Answered(claim.attempt, claim.token, claim.reference, answer))
-    return outcome_of(record, claim.request_id, draft.payload)
+    return current_outcome(draft, rules, claim.request_id)
 
 
 def record_probe(draft: Draft, rules: Rules, lookup: Lookup, sighting: Sighting) -> None:

@@ -36,8 +36,13 @@ class Outcome:
     hold: Hold | None = None
 
 
-def outcome_of(record: Record, request_id: str, payload: Callable[[str], str | None]) -> Outcome:
-    """Where the effect stands, for a request that agrees with it and is not denied."""
+def outcome_of(
+    record: Record, request_id: str, payload: Callable[[str], str | None], forgetful: bool = False
+) -> Outcome:
+    """Where the effect stands, for a request that agrees with it and is not denied.
+
+    `forgetful` is true if a restored ledger may have lost a send, and nothing has ruled that out.
+    """
     state = record.state
     if proof := record.proof:
         mine = proof.request_id == request_id
@@ -51,24 +56,31 @@ def outcome_of(record: Record, request_id: str, payload: Callable[[str], str | N
             Receipt(record.effect_id, proof.reference, proof.destination_id, result, not mine),
         )
     if failure := record.round.failure:
-        return Outcome(
-            record.effect_id, OutcomeKind.FAILED, state, _failed(failure, record.unaccounted)
-        )
+        message = _failed(failure, forgetful or record.unaccounted)
+        return Outcome(record.effect_id, OutcomeKind.FAILED, state, message)
     if state is State.CANCELLED:
-        return denied(record, record.cancellation)
-    why = f" {record.hold.why}" if record.hold else ""
+        return denied(record, record.cancellation, forgetful)
     if state in IN_DOUBT:
-        message = (
-            f"This may have happened.{why} Do not retry it or do it another way; "
-            "check its status later."
-        )
-        return Outcome(record.effect_id, OutcomeKind.UNKNOWN, state, message, hold=record.hold)
+        return unknown(record, record.hold)
+    if forgetful:
+        return unknown(record, record.hold or Hold.RESTORE)
+    why = f" {record.hold.why}" if record.hold else ""
     message = f"Recorded, and not done yet.{why} Check its status later."
     return Outcome(record.effect_id, OutcomeKind.PENDING, state, message, hold=record.hold)
 
 
-def denied(record: Record, reason: str) -> Outcome:
-    message = f"Refused: {reason.rstrip('.')}. Do not retry it or do it another way."
+def unknown(record: Record, hold: Hold | None) -> Outcome:
+    why = f" {hold.why}" if hold else ""
+    message = (
+        f"This may have happened.{why} Do not retry it or do it another way; "
+        "check its status later."
+    )
+    return Outcome(record.effect_id, OutcomeKind.UNKNOWN, record.state, message, hold=hold)
+
+
+def denied(record: Record, reason: str, forgetful: bool = False) -> Outcome:
+    caveat = " (though an earlier send may have happened)" * (forgetful or record.unaccounted)
+    message = f"Refused: {reason.rstrip('.')}{caveat}. Do not retry it or do it another way."
     return Outcome(record.effect_id, OutcomeKind.DENIED, record.state, message)
 
 
@@ -94,6 +106,8 @@ def _failed(failure: Failure, unaccounted: bool) -> str:
             what = f"The destination rejected it, so it did not happen ({failure.reason})."
         case Ending.ABANDONED:
             what = f"An operator gave it up without proof either way ({failure.reason})."
+        case Ending.REVERSED if unaccounted:
+            what = f"It was undone ({failure.reason}), but another send may have happened."
         case Ending.REVERSED:
             what = f"It happened and was later undone ({failure.reason})."
         case _:

@@ -11,15 +11,17 @@ from msgspec import Struct
 from onceward.core import events, gate, outcome, steps
 from onceward.core.answers import Indeterminate
 from onceward.core.callers import Caller
-from onceward.core.controls import declared_restore
 from onceward.core.declaration import Declaration
 from onceward.core.draft import Draft
 from onceward.core.effects import EffectType, Intent
 from onceward.core.fold import HEARD, heard_key
-from onceward.core.identity import Subject
+from onceward.core.identity import Subject, reference_of
 from onceward.core.outcome import Outcome
 from onceward.core.record import Fate
 from onceward.core.states import IN_DOUBT, OPEN, Hold, State
+
+# A restored ledger may have forgotten reopenings too, so probes try this many later references.
+FORGOTTEN_REOPENINGS = 2
 
 
 class Rules(Struct, frozen=True):
@@ -66,10 +68,9 @@ def request(
 ) -> Turn:
     """A turn for a caller that brings its own payload and stays until it has an answer."""
     rules = _routed(draft, rules)
-    if draft.record.round.unverified:  # Look for a forgotten send before saying "cancelled".
-        _introduce(draft, rules, intent)
-        if isinstance(steps.next_step(draft.record, rules.declaration, draft.now), steps.Probe):
-            return _lookup(draft)
+    _introduce(draft, rules, intent)
+    if inquiry := _before_refusing(draft, rules, caller, intent):
+        return inquiry
     admitted = _admit(draft, rules, intent, caller)
     if isinstance(admitted, Outcome):
         return Rest(admitted)
@@ -80,6 +81,7 @@ def accept(draft: Draft, rules: Rules, intent: Intent, caller: Caller) -> tuple[
     """Take a request on for a caller that may leave. True means that it now needs a `resume`."""
     record, repeat = draft.record, draft.record.binding is not None
     rules = _routed(draft, rules)
+    _introduce(draft, rules, intent)
     admitted = _admit(draft, rules, intent, caller)
     if isinstance(admitted, Outcome):
         return admitted, False
@@ -87,7 +89,7 @@ def accept(draft: Draft, rules: Rules, intent: Intent, caller: Caller) -> tuple[
         draft.emit(events.Accepted(caller))
     if admitted.hold and not record.hold and record.state is State.PERSISTED:
         draft.emit(events.Held(admitted.hold))
-    told = _outcome(draft, caller.request_id)
+    told = current_outcome(draft, rules, caller.request_id)
     if repeat:
         _tell(draft, caller, admitted, told, _variant(draft, intent))
     return told, new
@@ -98,8 +100,13 @@ def status(draft: Draft, rules: Rules, caller: Caller) -> Outcome:
     record = draft.record
     if record.state is State.PERSISTED and not record.accepted:
         denial = gate.permission(draft, rules.effect_type, caller).denial
-        return outcome.denied(record, denial.evidence if denial else "the gate denied it")
-    return _outcome(draft, caller.request_id)
+        return _denied(draft, rules, denial.evidence if denial else "the gate denied it")
+    return current_outcome(draft, rules, caller.request_id)
+
+
+def current_outcome(draft: Draft, rules: Rules | None, request_id: str = "") -> Outcome:
+    """Where the effect stands. `rules` is None if this host doesn't declare its type."""
+    return outcome.outcome_of(draft.record, request_id, draft.payload, _forgetful(draft, rules))
 
 
 def resume(draft: Draft, rules: Rules, token: str, *, retried: bool) -> Turn:
@@ -110,15 +117,17 @@ def resume(draft: Draft, rules: Rules, token: str, *, retried: bool) -> Turn:
         allowed = gate.permission(draft, rules.effect_type, caller)
         last = caller == draft.record.accepted[-1]
         if allowed.denial and draft.record.state is State.PERSISTED:
-            told = outcome.denied(draft.record, allowed.denial.evidence)
+            if inquiry := _before_refusing(draft, rules, caller, None):
+                return inquiry
+            told = _denied(draft, rules, allowed.denial.evidence)
             _tell(draft, caller, allowed, told, None)
             if last:
                 return Rest(told)
         elif last or not allowed.denial:
             return _advance(draft, rules, caller, allowed, token, retried, None)
     if draft.record.state in (None, State.PERSISTED):
-        return Rest(outcome.denied(draft.record, "no accepted request is left"))
-    return Rest(_outcome(draft, ""))
+        return Rest(_denied(draft, rules, "no accepted request is left"))
+    return Rest(current_outcome(draft, rules))
 
 
 def observe(draft: Draft, rules: Rules) -> Lookup | Rest:
@@ -129,9 +138,7 @@ def observe(draft: Draft, rules: Rules) -> Lookup | Rest:
         draft.emit(events.WatchEnded())
     if record.round.probe_wanted_at is not None and not declared.probes:
         draft.emit(events.Probed(draft.now, Indeterminate("its destination can't be asked")))
-    step = steps.next_step(
-        record, declared, draft.now, restored_at=declared_restore(draft.standing)
-    )
+    step = steps.next_step(record, declared, draft.now, restored_at=draft.restored_at)
     if isinstance(step, steps.Probe):
         return _lookup(draft)
     until = None
@@ -139,7 +146,7 @@ def observe(draft: Draft, rules: Rules) -> Lookup | Rest:
         until = step.until
         if step.hold and step.hold.needs_person and step.hold is not record.hold:
             draft.emit(events.Held(step.hold))
-    return Rest(_outcome(draft, ""), until and until - draft.now)
+    return Rest(current_outcome(draft, rules), until and until - draft.now)
 
 
 def _routed(draft: Draft, rules: Rules) -> Rules:
@@ -162,23 +169,38 @@ def _introduce(draft: Draft, rules: Rules, intent: Intent) -> None:
     _expire(draft)
 
 
+def _before_refusing(
+    draft: Draft, rules: Rules, caller: Caller, intent: Intent | None
+) -> Lookup | Rest | None:
+    """A restored ledger asks the destination before it answers "denied" or "failed"."""
+    record, declared, restored_at = draft.record, rules.declaration, draft.restored_at
+    if restored_at is None or not declared.probes or record.proof or record.state in IN_DOUBT:
+        return None
+    alive = record.state in (None, State.PERSISTED)
+    if alive and not gate.permission(draft, rules.effect_type, caller).denial:
+        return None
+    step = steps.inquiry(record, declared, draft.now, restored_at)
+    if isinstance(step, steps.Wait):
+        return Rest(outcome.unknown(record, step.hold), step.until and step.until - draft.now)
+    return _lookup(draft, intent) if step else None
+
+
 def _admit(draft: Draft, rules: Rules, intent: Intent, caller: Caller) -> gate.Permission | Outcome:
     """Bind a new effect's payload, and answer at once any request that can never lead to a send."""
     record = draft.record
-    _introduce(draft, rules, intent)
     allowed = gate.permission(draft, rules.effect_type, caller)
     state, binding = record.state, record.binding
     if binding and state is not State.CANCELLED and binding.material != intent.material:
         differing = {field for field, _ in binding.material.items() ^ intent.material.items()}
         told = outcome.conflict(record, tuple(sorted(differing)))
     elif allowed.denial and state in (None, State.PERSISTED):
-        told = outcome.denied(record, allowed.denial.evidence)
+        told = _denied(draft, rules, allowed.denial.evidence)
     else:
         if binding is None and state is not State.CANCELLED:
             draft.emit(events.Bound(draft.keep(intent.payload), intent.material))
         if record.state in OPEN:
             return allowed
-        told = _outcome(draft, caller.request_id)
+        told = current_outcome(draft, rules, caller.request_id)
         sender = record.sender and record.sender.request_id
         if caller.request_id == (record.proof.request_id if record.proof else sender):
             return told  # The sender's own retry is not a repeat.
@@ -202,7 +224,7 @@ def _advance(
         draft.now,
         may_send=not (allowed.denial or allowed.hold),
         retried=retried,
-        restored_at=declared_restore(draft.standing),
+        restored_at=draft.restored_at,
     )
     if isinstance(step, steps.Send):
         return _claim(draft, declared, caller, allowed, token, step, variant)
@@ -213,7 +235,7 @@ def _advance(
     changed = hold is not None and hold is not record.hold
     if hold and changed:
         draft.emit(events.Held(hold))
-    told = _outcome(draft, caller.request_id)
+    told = current_outcome(draft, rules, caller.request_id)
     refused = bool(allowed.denial or allowed.hold) and record.state is not State.DISPATCHED
     own = caller in record.accepted or caller == record.sender
     if refused or not own:
@@ -261,8 +283,9 @@ def _claim(
     return Claim(record.subject, attempt, token, record.reference, payload, caller.request_id)
 
 
-def _lookup(draft: Draft) -> Lookup:
-    record = draft.record
+def _lookup(draft: Draft, intent: Intent | None = None) -> Lookup:
+    """`intent` supplies fields to probe with where the ledger holds none."""
+    record, restored = draft.record, draft.restored_at is not None
     digests = dict(record.earlier)
     if record.binding:
         digests[record.reference] = record.binding.digest
@@ -271,9 +294,12 @@ def _lookup(draft: Draft) -> Lookup:
         for reference, digest in digests.items()
         if (payload := draft.payload(digest)) is not None
     }
+    latest = payloads.get(record.reference) or (intent and intent.payload)
+    if restored and latest and record.proof is None:
+        for reopenings in range(record.reopenings + FORGOTTEN_REOPENINGS + 1):
+            payloads.setdefault(reference_of(record.effect_id, reopenings), latest)
     # Where the ledger may have forgotten a send, nothing says how old that send is.
-    trusted = record.round.claims and declared_restore(draft.standing) is None
-    since = record.created_at if trusted else 0
+    since = record.created_at if record.round.claims and not restored else 0
     return Lookup(record.subject, draft.now, record.reference, payloads, since)
 
 
@@ -288,8 +314,14 @@ def _variant(draft: Draft, intent: Intent) -> Intent | None:
     return intent if binding and binding.digest != intent.digest else None
 
 
-def _outcome(draft: Draft, request_id: str) -> Outcome:
-    return outcome.outcome_of(draft.record, request_id, draft.payload)
+def _denied(draft: Draft, rules: Rules, reason: str) -> Outcome:
+    return outcome.denied(draft.record, reason, _forgetful(draft, rules))
+
+
+def _forgetful(draft: Draft, rules: Rules | None) -> bool:
+    if draft.record.proof or (restored_at := draft.restored_at) is None:
+        return False
+    return not (rules and steps.cleared(draft.record, rules.declaration, restored_at))
 
 
 def _tell(

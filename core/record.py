@@ -175,8 +175,7 @@ class Record(Struct, omit_defaults=True):
 
     @property
     def cancellation(self) -> str:
-        caveat = " (though an earlier send may have happened)" * self.unaccounted
-        return f"it was cancelled by {self.round.cancelled}{caveat}"
+        return f"it was cancelled by {self.round.cancelled}"
 
     @property
     def copies(self) -> int:

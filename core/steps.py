@@ -48,7 +48,7 @@ def next_step(
     """Decide what to do. Claims past their deadline must have been recorded as expired.
 
     `may_send` is true for a live caller whom the gate would pass. `retried` is true if Temporal
-    has run this request before. `restored_at` is when a restore still in force was declared.
+    has run this request before. `restored_at` is when a restore that bears on it was declared.
     """
     state, hold = record.state, None
     times = [probe_at := next_probe_at(record, declared)]
@@ -61,7 +61,7 @@ def next_step(
         if isinstance(step, Wait):
             times.append(step.until)
             hold = step.hold
-        elif may_send:
+        elif may_send or (isinstance(step, Probe) and restored_at is not None):
             return step
         elif state is State.AMBIGUOUS:
             times.append(replay_until(record, declared))
@@ -100,21 +100,35 @@ def _after_restore(
     record: Record, declared: Declaration, now: float, restored_at: float, replay: bool
 ) -> Probe | Wait | None:
     """The ledger may have forgotten any claim, so only the destination or a person can clear it."""
-    current = record.round
-    quiet_at = restored_at + declared.send_timeout + (declared.settle_within or 0)
+    if step := inquiry(record, declared, now, restored_at):
+        return step
+    return None if replay or cleared(record, declared, restored_at) else Wait(None, Hold.RELEASE)
+
+
+def inquiry(
+    record: Record, declared: Declaration, now: float, restored_at: float
+) -> Probe | Wait | None:
+    """The next step in looking for a forgotten send. None if there is nothing to wait for."""
+    quiet_at, probed_at = _quiet_at(declared, restored_at), record.round.probed_at or 0
     if now < quiet_at:
         return Wait(quiet_at, Hold.RESTORE)
-    if replay or (current.released_at is not None and current.released_at >= restored_at):
+    if not declared.probes or cleared(record, declared, restored_at):
         return None
-    probed_at = current.probed_at if (current.probed_at or 0) >= quiet_at else None
-    if declared.probes and probed_at is None:
+    if probed_at < quiet_at or now >= (again_at := _grown(quiet_at, probed_at)):
         return Probe()
-    if declared.settle_within is None or probed_at is None:
-        return Wait(None, Hold.RELEASE)
-    if (current.absent_at or 0) >= quiet_at:
-        return None
-    again_at = _grown(quiet_at, probed_at)
-    return Probe() if now >= again_at else Wait(again_at, Hold.RESTORE)
+    return None if declared.settle_within is None else Wait(again_at, Hold.RESTORE)
+
+
+def cleared(record: Record, declared: Declaration, restored_at: float) -> bool:
+    """Whether a person, or a probe under a bound, has ruled out a forgotten send."""
+    current = record.round
+    absent_at = None if declared.settle_within is None else current.absent_at
+    return max(current.released_at or 0, absent_at or 0) >= _quiet_at(declared, restored_at)
+
+
+def _quiet_at(declared: Declaration, restored_at: float) -> float:
+    """Before this a forgotten send may still be on its way, so seeing nothing proves nothing."""
+    return restored_at + declared.send_timeout + (declared.settle_within or 0)
 
 
 def replay_until(record: Record, declared: Declaration) -> float | None:

@@ -115,7 +115,8 @@ class Batch:
         return result
 
     def controls(self, target: Target, name: str) -> list[Control]:
-        query = f"SELECT {CONTROL_COLUMNS} FROM onceward_controls WHERE lifted_at IS NULL AND "
+        binding = "(lifted_at IS NULL OR kind = 'restore')"
+        query = f"SELECT {CONTROL_COLUMNS} FROM onceward_controls WHERE {binding} AND "
         if self._controls is None:
             # Orders on single effects, grants and branches can be many; the others are few.
             few = "target IN ('all', 'type', 'scope', 'destination')"

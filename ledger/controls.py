@@ -10,12 +10,12 @@ from onceward.core.controls import Control, Order, Target
 from onceward.ledger import tables
 from onceward.ledger.database import Database
 
-CONTROL_COLUMNS = "kind, target, name, placed_by, placed_reason, placed_at"
+CONTROL_COLUMNS = "kind, target, name, placed_by, placed_reason, placed_at, lifted_at"
 
 
 def control_from(row: Sequence[Any]) -> Control:
-    order, target, name, by, reason, at = row
-    return Control(Order(order), Target(target), name, Signature(by, reason), at)
+    order, target, name, by, reason, at, lifted_at = row
+    return Control(Order(order), Target(target), name, Signature(by, reason), at, lifted_at)
 
 
 def place(database: Database, order: Order, target: Target, name: str, by: Signature) -> Control:

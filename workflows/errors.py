@@ -33,7 +33,7 @@ class EffectFailed(EffectError):
 
 
 class EffectPending(EffectError):
-    """`wait` ran out before it was sent. It is sent only if it is asked for again."""
+    """`wait` ran out before it was sent. Ask again to send it, or cancel it to rule that out."""
 
 
 class EffectUnknown(EffectError):

@@ -81,4 +81,5 @@ async def declare_restore(request: Request, body: SignedBody) -> Response:
 
 @router.post("/v1/controls/end-restore")
 async def end_restore(request: Request, body: SignedBody) -> Response:
+    """Trust the ledger for new effects. Held ones stay held."""
     return await _lift(request, Order.RESTORE, Target.ALL, "", body)

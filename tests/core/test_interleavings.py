@@ -108,7 +108,7 @@ def test_after_a_restore_an_old_rejection_does_not_fail_what_a_forgotten_replay_
     frozen = desk.ask()
     desk.now += 60
     desk.order(Order.RESTORE, Target.ALL)
-    assert desk.answer(frozen, Rejected("no")).kind == "pending"
+    assert desk.answer(frozen, Rejected("no")).kind == "unknown"
 
 
 def test_declaring_a_key_window_later_does_not_replay_a_send_that_had_no_key():
