@@ -17,7 +17,7 @@ class Judge:
         self.violations = []
         self.payloads, self.receipts, self.probes, self.sends = {}, [], 0, 0
         self.callers, self.credited = {}, defaultdict(set)
-        self.shared_commits = 0
+        self.shared_commits, self.ever_claimed = 0, set()
 
     def require(self, condition, rule):
         if not condition:
@@ -25,13 +25,13 @@ class Judge:
 
     def trusting(self):
         """The ledger can know the truth only if it forgot nothing and was told no lie."""
-        return not (self.plan.broken or self.world.restored)
+        return not (self.plan.broken or self.world.restores)
 
     def sent(self, outbound):
         self.sends += 1
         first = self.payloads.setdefault(outbound.reference, outbound.payload)
         self.require(
-            first == outbound.payload or self.world.restored, "one reference, two payloads"
+            first == outbound.payload or self.world.restores, "one reference, two payloads"
         )
 
     def landed(self, made):
@@ -53,12 +53,16 @@ class Judge:
         provider = self.world.provider
         if told.receipt:
             self.require(provider.live(told.effect_id), f"told {told.kind} of nothing")
-        elif told.kind in NOT_DONE and told.state and self.trusting():
+        elif told.kind in NOT_DONE and not (self.plan.broken or self._hedged(told)):
             self.require(
                 not provider.happened(told.effect_id), f"told {told.kind}, yet it happened"
             )
 
+    def _hedged(self, told):
+        return self.world.restores and "may have happened" in told.message
+
     def _claimed(self, claim):
+        self.ever_claimed.add(claim.subject.effect_id)
         operator, caller = self.world.operator, self.callers.get(claim.request_id)
         self.require(claim.subject.effect_id not in operator.cancelled, "a send after a cancel")
         self.require(not operator.paused, "a send during a pause")
@@ -82,9 +86,11 @@ class Judge:
         self.require(record.state is not State.AMBIGUOUS or not plan.bound, "left in doubt")
         if len(live) > 1:
             self.require(record.classification is FindingKind.DUPLICATE, "an unreported duplicate")
-        if self.world.restored:
-            return
         self.require(len(live) > 1 or record.copies <= 1, "a duplicate that does not exist")
+        if record.accepted and record.state is State.PERSISTED:
+            self.require(record.hold and record.hold.needs_person, "accepted, and left waiting")
+        if self.world.restores:  # The ledger may have forgotten the request, or its receipt.
+            return
         heard = any(id_ == made.id and not by.dead for id_, by in self.receipts for made in live)
         self.require(committed or not (live and (plan.probes or heard)), "it exists, unsettled")
         if promised and record.state is State.PERSISTED:
@@ -94,7 +100,7 @@ class Judge:
         """A last caller, with every right to send, must get an end or a reason to need a person."""
         plan, live = self.plan, self.world.provider.live(record.effect_id)
         if told.kind.final:
-            closed_blind = self.world.restored and not plan.probes
+            closed_blind = self._hedged(told) and not plan.probes
             self.require(bool(live) == bool(told.receipt) or closed_blind, f"ended {told.kind}")
             return
         first_claim = (record.round.first_claim_at or 0) - EPOCH
@@ -104,6 +110,6 @@ class Judge:
             and not (live and plan.probes)
             and (not in_window or record.round.cancelled is not None),
             Hold.RESENDS_SPENT: plan.bound and not live,
-            Hold.RELEASE: self.world.restored and not plan.bound,
+            Hold.RELEASE: self.world.restores and not plan.bound,
         }
         self.require(for_a_person.get(record.hold), f"stuck: {record.state}, {record.hold}")

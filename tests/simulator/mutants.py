@@ -5,11 +5,12 @@ from random import Random
 
 from msgspec.structs import replace
 
-from onceward import Absent, Indeterminate, LedgerUnavailable, NotSent, State
+from onceward import Absent, Indeterminate, LedgerUnavailable, NotSent, Present, State
 from onceward.activities import calls
 from onceward.activities.engine import Engine
 from onceward.activities.reconciler import Reconciler
 from onceward.core import actions, events, evidence, fold, gate, protocol, steps
+from onceward.core import draft as drafts
 from onceward.core.callers import Caller
 from onceward.core.record import Fate
 from onceward.ledger import Ledger
@@ -74,8 +75,8 @@ def a_refusal_speaks_for_every_attempt(original, record, attempt, answer, at):
 
 
 @mutant(protocol, "_lookup", lambda p: p.broken and p.rates["delay"] and p.rates["lag"])
-def probes_cover_only_the_latest_reference(original, draft):
-    lookup = original(draft)
+def probes_cover_only_the_latest_reference(original, *given):
+    lookup = original(*given)
     latest = {key: text for key, text in lookup.payloads.items() if key == lookup.reference}
     return replace(lookup, payloads=latest)
 
@@ -89,6 +90,12 @@ def absence_counts_at_once(original, record, declared):
 async def a_failed_probe_is_absence(original, destination, outbounds):
     sighting = await original(destination, outbounds)
     return Absent() if isinstance(sighting, Indeterminate) else sighting
+
+
+@mutant(calls, "probe", lambda p: bounded(p) and p.rates["probe_fails"] > 0.5)
+async def a_partly_failed_scan_is_complete(original, destination, outbounds):
+    sighting = await original(destination, outbounds)
+    return Present(sighting.matches) if isinstance(sighting, Present) else sighting
 
 
 @mutant(evidence, "record_probe", lambda p: bounded(p) and p.rates["lag"] > 0.5)
@@ -112,7 +119,7 @@ def a_doubt_can_be_denied(original, draft, rules, intent, caller):
 def a_late_receipt_is_dropped(original, draft, rules, claim, answer):
     attempt = draft.record.attempt(claim.token)
     if attempt and attempt.fate is not Fate.OPEN:
-        return protocol._outcome(draft, claim.request_id)
+        return protocol.current_outcome(draft, rules, claim.request_id)
     return original(draft, rules, claim, answer)
 
 
@@ -166,6 +173,28 @@ def a_restore_is_ignored(*_):
 def a_restore_holds_nothing(original, record, declared, now, restored_at, replay):
     earlier = restored_at - declared.send_timeout - (declared.settle_within or 0)
     return original(record, declared, now, earlier, replay)
+
+
+@mutant(drafts, "declared_restore", lambda p: p.restore and not p.window)
+def ending_a_restore_clears_every_effect(original, standing, known_since):
+    return original(standing)
+
+
+@mutant(protocol, "_lookup", lambda p: p.restore and p.bound and p.rates["refuse"])
+def a_restore_forgets_no_reopening(original, draft, *given):
+    lookup = original(draft, *given)
+    known = {key: text for key, text in lookup.payloads.items() if key <= lookup.reference}
+    return replace(lookup, payloads=known)
+
+
+@mutant(protocol, "_forgetful", lambda p: p.restore)
+def a_restored_ledger_admits_no_doubt(*_):
+    return False
+
+
+@mutant(protocol, "_before_refusing", lambda p: p.restore and p.probes and p.rates["refuse"])
+def a_restored_ledger_refuses_without_asking(*_):
+    return None
 
 
 @mutant(steps, "replay_until", lambda p: p.window == 6 and not p.probes)

@@ -1,13 +1,14 @@
 """An operator who acts at awkward moments, and whose statements about the destination are true."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 from onceward.core import actions
 from onceward.core.actions import Detail, Result, Verb
 from onceward.core.callers import Signature
 from onceward.core.controls import Order, Target
 from onceward.core.errors import ActionRefused
+from onceward.core.protocol import FORGOTTEN_REOPENINGS
 from onceward.ledger import controls
 
 BY = Signature("operator", "simulated")
@@ -18,12 +19,27 @@ class Person:
         self.world, self.random = world, world.random
         self.cancelled = set()
         self.paused = self.revoked = self.branch_cancelled = False
-        self.away = False
-        """Between a backup and its restore. What was decided then would have to be repeated."""
+        self.doomed = False
+        """Between a backup and its restore, when whatever is decided will be forgotten."""
+        self.forgotten_reopenings = 0
+
+    @contextmanager
+    def forgetting(self):
+        kept = set(self.cancelled), self.paused, self.revoked, self.branch_cancelled
+        self.doomed = True
+        yield
+        self.doomed = False
+        self.cancelled, self.paused, self.revoked, self.branch_cancelled = kept
+        self.world.cluster.wake()
+
+    def end_restore(self):
+        """Only if no request can come for an effect of which the ledger has lost every trace."""
+        world = self.world
+        if all(world.record(effect_id).version for effect_id in world.judge.ever_claimed):
+            controls.lift(world.store, Order.RESTORE, Target.ALL, "", BY)
+            world.cluster.wake()
 
     async def meddle(self):
-        if self.away:
-            return
         subject = self.random.choice(self.world.intents).subject
         choice = self.random.random()
         if choice < 0.12:
@@ -67,22 +83,32 @@ class Person:
             Verb.RESEND: absent,
             Verb.RELEASE: absent,
             Verb.ABANDON: absent,
-            Verb.REOPEN: absent or world.plan.broken,
-            Verb.REVERSE: len(live) == 1 and at_rest and not world.plan.broken,
+            Verb.REOPEN: (absent or world.plan.broken or world.restores) and self._may_reopen(),
+            # A reversal that is forgotten has to be recorded again.
+            Verb.REVERSE: len(live) == 1 and at_rest and not (world.plan.broken or self.doomed),
             Verb.PROBE: world.plan.probes and self.random.random() < 0.2,
         }
         if not (verbs := [verb for verb in actions.legal(record) if true.get(verb)]):
             return
-        verb = self.random.choice(verbs)
+        verb, restores = self.random.choice(verbs), world.restores
         if verb in (Verb.RESEND, Verb.ABANDON):  # The world moves on while a person thinks.
             await asyncio.sleep(self.random.uniform(0, 3))
+        if world.restores != restores:  # Versions are counted again, so this one means nothing.
+            return
         with suppress(ActionRefused):
-            if self.away or (
-                world.restored and verb is Verb.RESEND and provider.happened(effect_id)
-            ):
-                return
             world.apply(effect_id, lambda d: actions.act(d, verb, BY, record.version, Detail()))
             if verb is Verb.REVERSE:
                 live[0].undone = True
             if verb is Verb.REOPEN:
                 self.cancelled.discard(effect_id)
+                self.forgotten_reopenings += self.doomed
+            elif verb in (Verb.REVERSE, Verb.ABANDON):  # Usually done in order to send it afresh.
+                await self._decide(effect_id)
+
+    def _may_reopen(self):
+        """Within the stated limits on what a restore can forget."""
+        plan = self.world.plan
+        replays_blind = plan.window and not plan.bound
+        return not self.doomed or (
+            self.forgotten_reopenings < FORGOTTEN_REOPENINGS and not replays_blind
+        )

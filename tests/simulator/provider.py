@@ -32,7 +32,7 @@ class Provider(Destination):
             concurrency=world.random.choice([1, 8]),
         )
         self.world, self.plan, self.loop = world, plan, world.loop
-        self.made, self.keys, self.in_flight = [], {}, []
+        self.made, self.keys, self.in_flight, self.unreachable = [], {}, [], set()
 
     def live(self, effect_id):
         return [each for each in self.made if each.effect_id == effect_id and not each.undone]
@@ -110,4 +110,11 @@ class Provider(Destination):
         ]
         self.world.judge.probes += 1
         await asyncio.sleep(self.world.random.uniform(0, 6) if self.world.strikes("lag") else 0.01)
-        return Indeterminate("failed") if self.world.strikes("probe_fails") else sighting_of(seen)
+        return Indeterminate("failed") if self._fails(outbound.reference) else sighting_of(seen)
+
+    def _fails(self, reference):
+        """Now and then, or for the rest of the faults, as when one shard is down."""
+        failed = self.world.strikes("probe_fails")
+        if failed and self.world.random.random() < 0.2:
+            self.unreachable.add(reference)
+        return failed or (reference in self.unreachable and self.loop.now < CHAOS)

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import itertools
+from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from random import Random
@@ -57,7 +58,7 @@ class World:
         self.intents = [intent_of(Payment(key=key), "s") for key in range(self.plan.effects)]
         self.names, self.tasks = itertools.count(), []
         self.workers = [self._worker() for _ in range(self.plan.workers)]
-        self.restored, self.promised = False, set()
+        self.restores, self.promised = 0, set()
         self.struck = dict.fromkeys(self.plan.rates, 0)
 
     def strikes(self, fault):
@@ -131,12 +132,16 @@ class World:
             self.random.choice(running).cancel()
 
     async def _restore(self):
-        self.operator.away, backup = True, self.store.backup()
-        await asyncio.sleep(self.random.uniform(0, CHAOS / 2))
-        self.store.restore(backup)
-        backup.close()
-        controls.place(self.store, Order.RESTORE, Target.ALL, "", BY)
-        self.operator.away, self.restored = False, True
+        random = self.random
+        for longest in random.choice([[CHAOS / 2], [CHAOS / 2], [CHAOS / 3] * 2]):
+            with closing(self.store.backup()) as backup, self.operator.forgetting():
+                await asyncio.sleep(random.uniform(0, longest))
+                self.store.restore(backup)
+            controls.place(self.store, Order.RESTORE, Target.ALL, "", BY)
+            self.restores += 1
+        if random.random() < 0.5:
+            await asyncio.sleep(random.uniform(0, CHAOS - self.loop.now))
+            self.operator.end_restore()
 
     async def _reconcile(self):
         while True:
@@ -193,7 +198,7 @@ class World:
             "sends": self.judge.sends,
             "probes": self.judge.probes,
             "shared commits": self.judge.shared_commits,
-            "restores": self.restored,
+            "restores": self.restores,
             "duplicates past a broken bound": duplicates,
             **self.struck,
         }
