@@ -16,7 +16,7 @@ from onceward.core.effects import Intent
 from onceward.core.errors import LedgerUnavailable
 from onceward.core.events import Entry
 from onceward.core.messages import CHUNK, Ticket
-from onceward.core.outcome import Outcome
+from onceward.core.outcome import Outcome, unreachable
 from onceward.core.record import Record
 from onceward.ledger import search
 
@@ -52,8 +52,10 @@ class Intake:
             self._queued.set()
         while not outcome.kind.final and loop.time() < give_up_at and not self._closing:
             await self._ended(subject.effect_id, give_up_at)
-            with suppress(LedgerUnavailable):
+            try:
                 outcome = await self.engine.status(subject, caller)
+            except LedgerUnavailable:  # Another process may have sent it since the last answer.
+                outcome = unreachable(subject.effect_id)
         return outcome
 
     async def run(self) -> None:

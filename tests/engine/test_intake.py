@@ -1,0 +1,15 @@
+from onceward import LedgerUnavailable
+from onceward.core.callers import Caller
+from onceward.service.intake import Intake
+from tests.support.counter import Till, counter_in
+
+
+async def test_a_service_that_loses_its_ledger_does_not_repeat_an_old_pending(tmp_path):
+    async with counter_in(tmp_path, Till(probes=False)) as counter:
+
+        async def cut_off(*_):
+            raise LedgerUnavailable("connection lost")
+
+        counter.engine.status = cut_off
+        intake = Intake(counter.engine, temporal=None, task_queue="unused")
+        assert (await intake.submit(counter.intent, Caller("first"), wait=0.5)).kind == "unknown"
