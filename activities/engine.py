@@ -207,10 +207,12 @@ class Engine:
         loop = asyncio.get_running_loop()
         sighting: Sighting = Indeterminate("the payload was erased")
         async with self._probe_slots[route.destination.name]:
-            deadline = loop.time() + route.rules.declaration.probe_timeout
+            # References are scanned in turn, and each adds its own allowance.
+            timeout = route.rules.declaration.probe_timeout
+            deadlines = itertools.count(loop.time() + timeout, timeout)
             if outbounds := [
                 Outbound(lookup.subject, ref, route.model, text, deadline, lookup.since, loop.time)
-                for ref, text in lookup.payloads.items()
+                for (ref, text), deadline in zip(lookup.payloads.items(), deadlines, strict=False)
             ]:
                 sighting = await calls.probe(route.destination, outbounds)
         change = partial(evidence.record_probe, rules=route.rules, lookup=lookup, sighting=sighting)

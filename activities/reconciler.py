@@ -14,6 +14,8 @@ from onceward.core import messages
 from onceward.core.errors import LedgerUnavailable
 from onceward.core.messages import Ticket
 from onceward.core.record import Record
+from onceward.core.states import IN_DOUBT
+from onceward.core.steps import LONGEST_PROBE_PAUSE
 from onceward.ledger import agenda, waiters
 
 log = logging.getLogger("onceward.reconciler")
@@ -65,7 +67,8 @@ class Reconciler:
             log.exception("visit failed", extra={"effect_id": record.effect_id})
             return LONGEST_RECHECK
         if not record.accepted:
-            return rest.delay
+            # In a rolling deploy, another worker may have a probe that this one lacks.
+            return rest.delay or (LONGEST_PROBE_PAUSE if rest.outcome.state in IN_DOUBT else None)
         # Its workflow could be terminated at any time, so it is looked in on as long as it is open.
         recheck = min(max((now - record.updated_at) / 4, 1), LONGEST_RECHECK)
         return min(rest.delay or recheck, recheck)

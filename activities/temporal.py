@@ -12,13 +12,13 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from onceward.activities.engine import Engine
 from onceward.core import messages, values
-from onceward.core.effects import Intent
 from onceward.core.errors import InvalidEffect, LedgerUnavailable
 from onceward.core.identity import subject_of
 from onceward.core.messages import Message, Perform, Performed, Request, Resume, pack, unpack
 from onceward.core.outcome import Outcome, unreachable
 from onceward.core.protocol import Rest
-from onceward.core.states import Hold
+from onceward.core.record import Record
+from onceward.core.states import OPEN, Hold
 from onceward.ledger import schema, waiters
 
 # Temporal's timers are good to about a second, so shorter waits are slept through, for a while.
@@ -40,20 +40,13 @@ class Activities:
     async def perform(self, message: Message) -> Message:
         try:
             order = unpack(message, Perform)
-            intents = await self._intents(order)
+            retried = order.retried or activity.info().attempt > 1
+            steps = [await self._step(request, retried) for request in order.requests]
         except (InvalidEffect, ValidationError) as error:
             details = (error.field, error.problem) if isinstance(error, InvalidEffect) else ()
             raise ApplicationError(
                 str(error), *details, type=InvalidEffect.__name__, non_retryable=True
             ) from None
-        retried = order.retried or activity.info().attempt > 1
-        steps = [
-            (
-                intent.subject.effect_id,
-                partial(self._engine.perform, intent, request.caller, retried=retried),
-            )
-            for intent, request in zip(intents, order.requests, strict=True)
-        ]
         return pack(Performed(await self._settle(steps, order.until, order.until_parked)))
 
     @activity.defn(name=messages.RESUME)
@@ -72,43 +65,42 @@ class Activities:
         found = await self._engine.look_up(inquiry.effect_id, inquiry.reach)
         return pack(Performed([found] if found else []))
 
-    async def _valid_elsewhere(self, request: Request) -> bool:
-        """In a rolling deploy, another worker may know the type, or have sent this payload."""
-        ledger = self._engine.ledger
-        identity = (await ledger.read(schema.identities)).get(request.effect_type)
+    async def _step(self, request: Request, retried: bool) -> tuple[str, Step]:
+        try:
+            fields = values.parse_object("fields", request.payload)
+            intent = self._engine.routes.intent(request.effect_type, request.scope, fields)
+        except InvalidEffect as error:
+            return await self._valid_elsewhere(request, error)
+        step = partial(self._engine.perform, intent, request.caller, retried=retried)
+        return intent.subject.effect_id, step
+
+    async def _valid_elsewhere(self, request: Request, error: InvalidEffect) -> tuple[str, Step]:
+        """In a rolling deploy, another worker may know the type, or have sent this request."""
+        engine = self._engine
+        identity = (await engine.ledger.read(schema.identities)).get(request.effect_type)
         if identity is None:
-            return False
+            raise error
         try:
             fields = values.parse_object("fields", request.payload)
             named = {field: fields.get(field) for field in identity}
-            found = await ledger.history(
-                subject_of(request.effect_type, request.scope, named).effect_id
-            )
+            subject = subject_of(request.effect_type, request.scope, named)
         except InvalidEffect:
-            return False
-        if (
-            found
-            and found.record.binding
-            and found.record.binding.digest == values.digest(request.payload)
-        ):
-            return True
-        return (
-            request.effect_type not in self._engine.routes and activity.info().attempt <= HANDOVERS
+            raise error from None
+        found = await engine.ledger.history(subject.effect_id)
+        record = found.record if found else Record.blank(subject.effect_id)
+        taken = record.sent_for(request.caller.request_id) or (
+            record.binding is not None and record.binding.digest == values.digest(request.payload)
         )
+        declared = request.effect_type in engine.routes
+        if taken and declared and record.state not in OPEN:
 
-    async def _intents(self, order: Perform) -> list[Intent]:
-        intents = []
-        for request in order.requests:
-            try:
-                fields = values.parse_object("fields", request.payload)
-                intents.append(
-                    self._engine.routes.intent(request.effect_type, request.scope, fields)
-                )
-            except InvalidEffect as error:
-                if await self._valid_elsewhere(request):
-                    raise ApplicationError(f"left for another worker: {error}") from None
-                raise
-        return intents
+            async def answer() -> Rest:
+                return Rest(await engine.status(subject, request.caller))
+
+            return subject.effect_id, answer
+        if taken or (not declared and activity.info().attempt <= HANDOVERS):
+            raise ApplicationError(f"left for another worker: {error}") from None
+        raise error
 
     async def _settle(
         self, steps: Sequence[tuple[str, Step]], until: float | None, until_parked: bool = False

@@ -192,7 +192,7 @@ def _reopen(draft: Draft, by: Signature, corrected: Intent | None) -> None:
     record, binding = draft.record, draft.record.binding
     if corrected and corrected.subject.effect_id != record.effect_id:
         raise InvalidEffect("fields", "reopening can't change an identity field")
-    draft.emit(events.Reopened(by))
+    draft.emit(events.Reopened(by, unverified=draft.restored_at is not None))
     while record.reference in record.seen:  # Used by a reopening that a restore forgot.
         draft.emit(events.Reopened(by))
     if corrected:

@@ -57,7 +57,7 @@ class Terms(TypedDict, total=False):
     probe_first: bool
     """Look once before an effect's first send, and adopt what is there."""
     probe_timeout: Duration
-    """The longest that a whole scan may take. 30 s by default."""
+    """The longest that a whole scan may take, for each reference. 30 s by default."""
     concurrency: int
     """Sends in flight for each process, and so the most that one crash puts in doubt."""
 

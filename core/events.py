@@ -151,7 +151,8 @@ class Reversed(Signed, frozen=True, tag="reversed"):
 
 
 class Reopened(Signed, frozen=True, tag="reopened"):
-    pass
+    unverified: bool = False
+    """Made under a restore, so the old reference may have been sent although no claim says so."""
 
 
 class Resolved(Signed, frozen=True, tag="resolved"):

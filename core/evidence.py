@@ -62,6 +62,8 @@ def record_probe(draft: Draft, rules: Rules, lookup: Lookup, sighting: Sighting)
     if not isinstance(sighting, Present):
         if lookup.reference != record.reference:
             return  # It was reopened meanwhile, and the new reference was not looked for.
+        if isinstance(sighting, Absent) and not lookup.bound:
+            sighting = Indeterminate("nothing was found, but with a refused request's fields")
         _record_no_match(draft, rules, lookup.began, sighting)
     watched_since = record.watched_since
     if (

@@ -240,7 +240,7 @@ def _acted(record: Record, event: events.Action, at: float) -> None:
             if record.copies <= 0:
                 record.proof, current.failure = None, Failure(Ending.REVERSED, said)
         case events.Reopened():
-            if record.binding and current.claims:
+            if record.binding and (current.claims or event.unverified):
                 record.earlier[record.reference] = record.binding.digest
             record.reopenings += 1
             record.round, record.binding, record.erased = Round(), None, False

@@ -51,6 +51,8 @@ class Lookup(Struct, frozen=True):
     reference: str
     payloads: dict[str, str]
     since: float
+    bound: bool = True
+    """False if the fields are a refused request's, which a forgotten send need not have shared."""
 
 
 class Rest(Struct, frozen=True):
@@ -71,7 +73,9 @@ def request(
     _introduce(draft, rules, intent)
     if inquiry := _before_refusing(draft, rules, caller, intent):
         return inquiry
-    admitted = _admit(draft, rules, intent, caller)
+    # A worker that declares the type differently may read a request's own retry as a conflict.
+    resumed = retried and draft.record.sent_for(caller.request_id)
+    admitted = _admit(draft, rules, intent, caller, resumed=resumed)
     if isinstance(admitted, Outcome):
         return Rest(admitted)
     return _advance(draft, rules, caller, admitted, token, retried, _variant(draft, intent))
@@ -133,14 +137,16 @@ def resume(draft: Draft, rules: Rules, token: str, *, retried: bool) -> Turn:
 def observe(draft: Draft, rules: Rules) -> Lookup | Rest:
     """A turn for the reconciler, which reads the destination and never sends."""
     _expire(draft)
-    record, declared = draft.record, _routed(draft, rules).declaration
-    if record.watched_since is not None and not rules.declaration.probes:
+    record, probes = draft.record, rules.declaration.probes
+    rules = _routed(draft, rules)
+    declared = rules.declaration
+    if record.watched_since is not None and not probes:
         draft.emit(events.WatchEnded())
     if record.round.probe_wanted_at is not None and not declared.probes:
         draft.emit(events.Probed(draft.now, Indeterminate("its destination can't be asked")))
     step = steps.next_step(record, declared, draft.now, restored_at=draft.restored_at)
     if isinstance(step, steps.Probe):
-        return _lookup(draft)
+        return _lookup(draft, rules)
     until = None
     if isinstance(step, steps.Wait):
         until = step.until
@@ -152,11 +158,15 @@ def observe(draft: Draft, rules: Rules) -> Lookup | Rest:
 def _routed(draft: Draft, rules: Rules) -> Rules:
     """Follow a change of destination. The new one knows nothing of a send to the old one."""
     record = draft.record
-    if record.version and record.destination != rules.destination:
-        if record.doubts:
-            blind = replace(rules.declaration, probes=False, key_window=None, settle_within=None)
-            return Rules(rules.effect_type, rules.destination, blind)
-        draft.emit(events.Named(record.subject, rules.destination))
+    if not record.version or record.destination == rules.destination:
+        return rules
+    unaided = replace(rules.declaration, probes=False, key_window=None, settle_within=None)
+    blind = Rules(rules.effect_type, rules.destination, unaided)
+    # An operator's resend speaks for the old destination, and is gated and recorded as the new's.
+    doubted = record.doubts and not record.round.permit
+    if doubted or (record.destination and _forgetful(draft, blind)):
+        return blind
+    draft.emit(events.Named(record.subject, rules.destination))
     return rules
 
 
@@ -182,15 +192,18 @@ def _before_refusing(
     step = steps.inquiry(record, declared, draft.now, restored_at)
     if isinstance(step, steps.Wait):
         return Rest(outcome.unknown(record, step.hold), step.until and step.until - draft.now)
-    return _lookup(draft, intent) if step else None
+    return _lookup(draft, rules, intent) if step else None
 
 
-def _admit(draft: Draft, rules: Rules, intent: Intent, caller: Caller) -> gate.Permission | Outcome:
+def _admit(
+    draft: Draft, rules: Rules, intent: Intent, caller: Caller, *, resumed: bool = False
+) -> gate.Permission | Outcome:
     """Bind a new effect's payload, and answer at once any request that can never lead to a send."""
     record = draft.record
     allowed = gate.permission(draft, rules.effect_type, caller)
     state, binding = record.state, record.binding
-    if binding and state is not State.CANCELLED and binding.material != intent.material:
+    comparable = state is not State.CANCELLED and not resumed
+    if binding and comparable and binding.material != intent.material:
         differing = {field for field, _ in binding.material.items() ^ intent.material.items()}
         told = outcome.conflict(record, tuple(sorted(differing)))
     elif allowed.denial and state in (None, State.PERSISTED):
@@ -229,7 +242,7 @@ def _advance(
     if isinstance(step, steps.Send):
         return _claim(draft, declared, caller, allowed, token, step, variant)
     if isinstance(step, steps.Probe):
-        return _lookup(draft)
+        return _lookup(draft, rules)
     wait = step if isinstance(step, steps.Wait) else steps.Wait(None)
     hold, times = _hold(draft, rules, allowed, wait), [wait.until]
     changed = hold is not None and hold is not record.hold
@@ -283,9 +296,9 @@ def _claim(
     return Claim(record.subject, attempt, token, record.reference, payload, caller.request_id)
 
 
-def _lookup(draft: Draft, intent: Intent | None = None) -> Lookup:
+def _lookup(draft: Draft, rules: Rules, intent: Intent | None = None) -> Lookup:
     """`intent` supplies fields to probe with where the ledger holds none."""
-    record, restored = draft.record, draft.restored_at is not None
+    record, forgetful = draft.record, _forgetful(draft, rules)
     digests = dict(record.earlier)
     if record.binding:
         digests[record.reference] = record.binding.digest
@@ -295,12 +308,13 @@ def _lookup(draft: Draft, intent: Intent | None = None) -> Lookup:
         if (payload := draft.payload(digest)) is not None
     }
     latest = payloads.get(record.reference) or (intent and intent.payload)
-    if restored and latest and record.proof is None:
+    if forgetful and latest:
         for reopenings in range(record.reopenings + FORGOTTEN_REOPENINGS + 1):
             payloads.setdefault(reference_of(record.effect_id, reopenings), latest)
     # Where the ledger may have forgotten a send, nothing says how old that send is.
-    since = record.created_at if record.round.claims and not restored else 0
-    return Lookup(record.subject, draft.now, record.reference, payloads, since)
+    since = record.created_at if record.round.claims and not forgetful else 0
+    bound = record.reference in digests or intent is None
+    return Lookup(record.subject, draft.now, record.reference, payloads, since, bound)
 
 
 def _expire(draft: Draft) -> None:

@@ -220,5 +220,10 @@ class Record(Struct, omit_defaults=True):
             or self.round.probe_wanted_at is not None
         )
 
+    def sent_for(self, request_id: str) -> bool:
+        """Whether this request has claimed a send under the current reference."""
+        wanted = (request_id, self.reference)
+        return any((each.request_id, each.reference) == wanted for each in self.attempts)
+
     def attempt(self, token: str) -> Attempt | None:
         return next((attempt for attempt in self.attempts if attempt.token == token), None)

@@ -13,6 +13,8 @@ OPEN_CLAIM_GRACE = 1.0
 SHORTEST_PAUSE = 0.5
 LONGEST_SEND_PAUSE = 300.0
 LONGEST_PROBE_PAUSE = 3600.0
+# After a restore, how long a probe may keep failing before a person is asked to look.
+INQUIRY_PATIENCE = 300.0
 
 
 class Send(Struct, frozen=True):
@@ -102,21 +104,27 @@ def _after_restore(
     """The ledger may have forgotten any claim, so only the destination or a person can clear it."""
     if step := inquiry(record, declared, now, restored_at):
         return step
-    return None if replay or cleared(record, declared, restored_at) else Wait(None, Hold.RELEASE)
+    bounded = declared.settle_within is not None
+    if cleared(record, declared, restored_at) or (replay and not bounded):
+        return None
+    if not declared.probes:
+        return Wait(None, Hold.RELEASE)
+    began, probed_at = _inquiry_began(record, declared, restored_at), record.round.probed_at or 0
+    hopeful = bounded and probed_at < began + INQUIRY_PATIENCE
+    return Wait(_grown(began, probed_at), Hold.RESTORE if hopeful else Hold.RELEASE)
 
 
 def inquiry(
     record: Record, declared: Declaration, now: float, restored_at: float
 ) -> Probe | Wait | None:
-    """The next step in looking for a forgotten send. None if there is nothing to wait for."""
+    """Wait until a forgotten send has had time to land, and look for it whenever that is due."""
     quiet_at, probed_at = _quiet_at(declared, restored_at), record.round.probed_at or 0
     if now < quiet_at:
         return Wait(quiet_at, Hold.RESTORE)
     if not declared.probes or cleared(record, declared, restored_at):
         return None
-    if probed_at < quiet_at or now >= (again_at := _grown(quiet_at, probed_at)):
-        return Probe()
-    return None if declared.settle_within is None else Wait(again_at, Hold.RESTORE)
+    again_at = _grown(_inquiry_began(record, declared, restored_at), probed_at)
+    return Probe() if probed_at < quiet_at or now >= again_at else None
 
 
 def cleared(record: Record, declared: Declaration, restored_at: float) -> bool:
@@ -129,6 +137,10 @@ def cleared(record: Record, declared: Declaration, restored_at: float) -> bool:
 def _quiet_at(declared: Declaration, restored_at: float) -> float:
     """Before this a forgotten send may still be on its way, so seeing nothing proves nothing."""
     return restored_at + declared.send_timeout + (declared.settle_within or 0)
+
+
+def _inquiry_began(record: Record, declared: Declaration, restored_at: float) -> float:
+    return max(_quiet_at(declared, restored_at), record.created_at)
 
 
 def replay_until(record: Record, declared: Declaration) -> float | None:

@@ -131,3 +131,14 @@ async def test_nothing_is_done_without_a_session_and_its_token(tmp_path, referen
         assert (await service.effect(effect_id))["events"][-1]["kind"] == "approved"
         for odd in ("?state=nope", "?after=x", "?q=%00%ED%A0%80", "/zz", "?after=" + "9" * 30):
             assert (await browser.get(f"/effects{odd}")).status_code in (200, 404, 422)
+
+
+async def test_a_page_never_rules_out_a_send_that_a_restore_may_have_forgotten(service):
+    await service.control("declare-restore")
+    effect_id = await service.accepted("blind", "ORD-1")
+    await service.until(effect_id, hold="release")
+    async with httpx.AsyncClient(base_url=f"{service.url}/console") as browser:
+        await browser.post("/sign-in", data={"name": "n", "token": OPERATOR_TOKEN})
+        assert "It may have happened." in (await browser.get(f"/effects/{effect_id}")).text
+        await service.act(effect_id, "cancel")
+        assert "send may have happened" in (await browser.get(f"/effects/{effect_id}")).text

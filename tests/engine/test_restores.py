@@ -4,10 +4,13 @@ from datetime import UTC, datetime
 
 import pytest
 
-from onceward import Authority
+from onceward import Absent, Authority
 from onceward.core.actions import Result, Verb
 from onceward.core.callers import Caller
+from onceward.core.effects import intent_of
+from onceward.core.identity import reference_of
 from tests.support.counter import Till, counter_in
+from tests.support.desk import Refund
 
 BOUNDED, UNBOUNDED, BLIND = (
     {"probes": True, "settle_within": 30},
@@ -15,6 +18,7 @@ BOUNDED, UNBOUNDED, BLIND = (
     {"probes": False},
 )
 FIRST = Caller("first")
+CORRECTED = intent_of(Refund(order_id="9410", amount=170), "acme")
 
 
 def briefly_authorised(counter):
@@ -105,13 +109,66 @@ async def test_an_expired_grant_does_not_deny_a_forgotten_send(tmp_path, tier, a
 @pytest.mark.parametrize(("tier", "hedged"), [(BOUNDED, False), (UNBOUNDED, True), (BLIND, True)])
 async def test_a_denial_admits_doubt_unless_absence_is_proved(tmp_path, tier, hedged):
     async with counter_in(tmp_path, Till(**tier)) as counter:
-        caller = briefly_authorised(counter)
+        await counter.engine.accept(counter.intent, briefly_authorised(counter))
         counter.back_up()
         counter.now += 600
         counter.restore()
-        told = await counter.run(caller)
+        told = await counter.run()
         assert (told.kind, "may have happened" in told.message) == ("denied", hedged)
-        assert (await counter.record()).binding is None
+
+
+class ByAmount(Till):
+    """Its probe depends on a material field, as Stripe's does on the charge."""
+
+    async def probe(self, outbound):
+        return await super().probe(outbound) if outbound.fields["amount"] == 180 else Absent()
+
+
+async def test_a_refused_requests_fields_neither_bind_nor_clear_the_effect(tmp_path):
+    till = ByAmount(**BOUNDED)
+    async with counter_in(tmp_path, till) as counter:
+        expired, original = briefly_authorised(counter), counter.intent
+        counter.back_up()
+        await counter.run(FIRST)
+        counter.now += 600
+        counter.restore()
+        counter.intent = CORRECTED
+        told = await counter.run(expired)
+        assert (told.kind, "may have happened" in told.message) == ("denied", True)
+        counter.intent = original
+        assert ((await counter.run(FIRST)).receipt.destination_id, len(till.made)) == ("obj_0", 1)
+
+
+async def test_after_a_correction_the_old_reference_is_probed_with_the_old_fields(tmp_path):
+    till = ByAmount(**BOUNDED)
+    async with counter_in(tmp_path, till) as counter:
+        await forget_a_send(counter)
+        await counter.act(Verb.CANCEL)
+        await counter.act(Verb.REOPEN, CORRECTED)
+        assert ((await counter.run()).receipt.destination_id, len(till.made)) == ("obj_0", 1)
+
+
+@pytest.mark.parametrize(("verb", "told"), [(Verb.RELEASE, "committed"), (Verb.CANCEL, "denied")])
+async def test_a_probe_that_keeps_failing_leaves_it_to_a_person(tmp_path, verb, told):
+    till = Till(**BOUNDED)
+    async with counter_in(tmp_path, till) as counter:
+        counter.back_up()
+        counter.restore()
+        till.failing = {reference_of(counter.effect_id)}
+        assert ((await counter.run(FIRST)).hold, till.made) == ("release", [])
+        await counter.act(verb)
+        assert (await counter.run(FIRST)).kind == told
+
+
+async def test_a_new_destination_cannot_clear_what_the_old_one_may_hold(tmp_path):
+    new = Till("new", **BOUNDED)
+    async with counter_in(tmp_path, Till(**BOUNDED)) as counter:
+        await forget_a_send(counter)
+        counter.deploy(new)
+        assert ((await counter.run()).hold, new.made) == ("release", [])
+        counter.now += 60
+        await counter.act(Verb.RELEASE)
+        assert ((await counter.run()).kind, len(new.made)) == ("committed", 1)
 
 
 async def test_a_send_that_shows_late_is_adopted_while_it_waits_for_a_release(tmp_path):

@@ -109,8 +109,8 @@ def a_replay_skips_the_gate(original, draft, declared, caller):
 
 
 @mutant(protocol, "_admit")
-def a_doubt_can_be_denied(original, draft, rules, intent, caller):
-    admitted = original(draft, rules, intent, caller)
+def a_doubt_can_be_denied(original, draft, *given, **options):
+    admitted = original(draft, *given, **options)
     denied = isinstance(admitted, gate.Permission) and admitted.denial
     return protocol.outcome.denied(draft.record, "denied") if denied else admitted
 

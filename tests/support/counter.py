@@ -21,8 +21,8 @@ from tests.support.desk import ANA, Refund
 class Till(Destination):
     """It ignores keys, and goes on listing an object that was undone, as Stripe does a refund."""
 
-    def __init__(self, **terms):
-        super().__init__("till", **terms)
+    def __init__(self, name="till", **terms):
+        super().__init__(name, **terms)
         self.made, self.answers, self.failing = [], [], set()
 
     async def send(self, outbound):
@@ -55,10 +55,11 @@ class Counter:
     async def record(self):
         return (await self.ledger.history(self.effect_id)).record
 
-    async def act(self, verb):
+    async def act(self, verb, corrected=None):
         seen = (await self.record()).version
         return await self.ledger.apply(
-            self.effect_id, lambda draft: actions.act(draft, verb, ANA, seen, Detail())
+            self.effect_id,
+            lambda draft: actions.act(draft, verb, ANA, seen, Detail(corrected=corrected)),
         )
 
     async def run(self, caller=None):
@@ -72,6 +73,10 @@ class Counter:
             if rest.outcome.kind.final or not rest.delay or self.now >= end:
                 return rest.outcome
             self.now += rest.delay + 0.001
+
+    def deploy(self, till, model=Refund):
+        """Go on as a worker with another declaration."""
+        self.engine = Engine(self.ledger, Routes({model: till}))
 
     def back_up(self):
         _copy(self.database.path, self._copy)
