@@ -1,3 +1,4 @@
+import os
 import subprocess
 from contextlib import ExitStack, closing
 
@@ -21,6 +22,8 @@ def image():
         with closing(docker.from_env(timeout=20)) as engine:
             engine.ping()
     except (docker.errors.DockerException, OSError) as error:
+        if os.environ.get("CONTAINERS_REQUIRED"):
+            raise
         pytest.skip(f"no Docker engine answers: {error}")
     arguments = ["--build-arg=IMAGE_PYTHON", "--build-arg=IMAGE_OFFLINE", "--tag=onceward:test"]
     subprocess.run(["docker", "build", "--force-rm", *arguments, ROOT], check=True, timeout=1200)

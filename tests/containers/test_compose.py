@@ -17,7 +17,7 @@ from tests.support.waiting import eventually
 def compose(image, tmp_path):
     if subprocess.run(["docker", "compose", "version"], capture_output=True).returncode == 0:
         tool = ["docker", "compose"]
-    elif shutil.which("docker-compose"):
+    elif shutil.which("docker-compose") or os.environ.get("CONTAINERS_REQUIRED"):
         tool = ["docker-compose"]
     else:
         pytest.skip("neither `docker compose` nor `docker-compose` is installed")
