@@ -31,7 +31,7 @@ from tests.soak.faults import LossyProxy, torment
 from tests.soak.routes import Bounded, Keyed, routes
 
 QUEUE, WORKERS, BATCH = "soak", 3, 50
-# How long the last effects have to settle. The faults go on meanwhile.
+# A run is stuck once no effect has settled for this long. A slow machine only takes longer.
 PATIENCE = 240
 OPEN = "state IN ('PERSISTED', 'DISPATCHED', 'AMBIGUOUS')"
 
@@ -57,8 +57,13 @@ async def feed(engine, client, count, rate):
         if start % 1000 == 0:
             waiting = await effects_where(engine.ledger, OPEN)
             print(f"{start} accepted, {waiting} open", file=sys.stderr, flush=True)
-    give_up_at = time.monotonic() + PATIENCE
-    while await effects_where(engine.ledger, OPEN) and time.monotonic() < give_up_at:
+
+
+async def drain(ledger):
+    fewest, moved_at = float("inf"), time.monotonic()
+    while (waiting := await effects_where(ledger, OPEN)) and time.monotonic() < moved_at + PATIENCE:
+        if waiting < fewest:
+            fewest, moved_at = waiting, time.monotonic()
         await asyncio.sleep(0.5)
 
 
@@ -123,6 +128,7 @@ async def soak(folder, count, seed, rate):
                 random = Random(f"{seed} worker {n}")
                 tormentors.append(group.create_task(torment(spawn, proxy, random, tally)))
             await feed(engine, await Client.connect(address), count, rate)
+            await drain(engine.ledger)
             for task in tormentors:
                 task.cancel()
         print(f"{count} effects, {WORKERS} workers, seed {seed}, {time.monotonic() - began:.0f} s")
