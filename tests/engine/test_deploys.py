@@ -11,16 +11,12 @@ from onceward import Effect, Identity, Wording
 from onceward.activities.reconciler import Reconciler
 from onceward.activities.temporal import Activities
 from onceward.core.actions import Verb
-from onceward.core.callers import Caller
 from onceward.core.controls import Order, Target
 from onceward.core.identity import reference_of
 from onceward.core.messages import Perform, Performed, Request, pack, unpack
 from onceward.ledger import controls
-from tests.support.counter import Till, counter_in
+from tests.support.counter import BOUNDED, FIRST, Till, counter_in
 from tests.support.desk import ANA
-
-BOUNDED = {"probes": True, "settle_within": 30}
-FIRST = Caller("first")
 
 
 class Wider(Effect, name="refund.create"):

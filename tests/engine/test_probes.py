@@ -2,16 +2,13 @@
 
 from onceward import Match, Present
 from onceward.core.actions import Verb
-from onceward.core.callers import Caller
-from tests.support.counter import Till, counter_in
-
-BOUNDED = {"probes": True, "settle_within": 30}
+from tests.support.counter import BOUNDED, FIRST, Till, counter_in
 
 
 async def test_a_reversed_object_does_not_turn_a_failed_probe_into_absence(tmp_path):
     till = Till(**BOUNDED)
     async with counter_in(tmp_path, till) as counter:
-        await counter.run(Caller("first"))
+        await counter.run(FIRST)
         await counter.act(Verb.REVERSE)
         await counter.act(Verb.REOPEN)
         till.lose_next_reply()
@@ -26,7 +23,7 @@ async def test_a_watch_does_not_end_on_a_scan_that_missed_a_reference(tmp_path):
     async with counter_in(tmp_path, till) as counter:
         till.lose_next_reply()
         till.failing = {f"ow_{counter.effect_id[:32]}"}
-        await counter.run(Caller("first"))
+        await counter.run(FIRST)
         await counter.act(Verb.ABANDON)
         await counter.act(Verb.REOPEN)
         await counter.run()
@@ -46,7 +43,7 @@ async def test_one_object_under_two_references_is_no_duplicate(tmp_path):
     till = ByOrder(**BOUNDED)
     async with counter_in(tmp_path, till) as counter:
         till.reject_next()
-        await counter.run(Caller("first"))
+        await counter.run(FIRST)
         await counter.act(Verb.REOPEN)
         await counter.run()
         assert (await counter.record()).copies == 1
@@ -60,4 +57,4 @@ async def test_a_probe_that_returns_ids_for_matches_proves_nothing(tmp_path):
     till = Careless(**BOUNDED)
     async with counter_in(tmp_path, till) as counter:
         till.lose_next_reply()
-        assert ((await counter.run(Caller("first"))).kind, len(till.made)) == ("unknown", 1)
+        assert ((await counter.run(FIRST)).kind, len(till.made)) == ("unknown", 1)

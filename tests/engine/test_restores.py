@@ -9,15 +9,9 @@ from onceward.core.actions import Result, Verb
 from onceward.core.callers import Caller
 from onceward.core.effects import intent_of
 from onceward.core.identity import reference_of
-from tests.support.counter import Till, counter_in
+from tests.support.counter import BLIND, BOUNDED, FIRST, UNBOUNDED, Till, counter_in
 from tests.support.desk import Refund
 
-BOUNDED, UNBOUNDED, BLIND = (
-    {"probes": True, "settle_within": 30},
-    {"probes": True},
-    {"probes": False},
-)
-FIRST = Caller("first")
 CORRECTED = intent_of(Refund(order_id="9410", amount=170), "acme")
 
 

@@ -10,12 +10,18 @@ from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
 from onceward.core import actions
 from onceward.core.actions import Detail
+from onceward.core.callers import Caller
 from onceward.core.controls import Order, Target
 from onceward.core.effects import intent_of
 from onceward.destinations.base import sighting_of
 from onceward.ledger import Ledger, controls
 from onceward.ledger.database import SQLite
 from tests.support.desk import ANA, Refund
+
+BOUNDED = {"probes": True, "settle_within": 30}
+UNBOUNDED = {"probes": True}
+BLIND = {"probes": False}
+FIRST = Caller("first")
 
 
 class Till(Destination):
