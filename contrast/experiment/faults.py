@@ -3,16 +3,11 @@
 import asyncio
 import math
 import time
-import uuid
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from random import Random
 from typing import assert_never
-
-from temporalio.api.common.v1 import WorkflowExecution
-from temporalio.api.enums.v1 import EventType
-from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 
 from onceward.contrast.experiment.arms import Desk, Handle
 from onceward.contrast.experiment.terms import (
@@ -24,6 +19,7 @@ from onceward.contrast.experiment.terms import (
 )
 from onceward.contrast.experiment.wire import OUTAGE, Line
 from onceward.contrast.reference import KEY_LIFE_HEADER, LAG_HEADER, Profile
+from onceward.contrast.resets import reset
 from onceward.testing import proxy
 from onceward.testing.proxy import Action
 
@@ -169,18 +165,8 @@ async def _twice(trial: Play, again: Call, text: str) -> bool:
 async def _reset(trial: Play) -> None:
     client, handle = trial.desk.client, await trial.start(trial.call)
     await trial.hear(trial.call, handle)
-    events = (await handle.fetch_history()).events
-    first = next(e for e in events if e.event_type == EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED)
     trial.note("The workflow is reset to its first task")
-    await client.workflow_service.reset_workflow_execution(
-        ResetWorkflowExecutionRequest(
-            namespace=client.namespace,
-            workflow_execution=WorkflowExecution(workflow_id=handle.id),
-            reason="contrast",
-            workflow_task_finish_event_id=first.event_id,
-            request_id=uuid.uuid4().hex,
-        )
-    )
+    await reset(client, handle)
     await trial.hear(trial.call, handle)
 
 

@@ -2,11 +2,11 @@
 
 import asyncio
 
+from onceward.contrast.resets import reset
 from onceward.core.controls import Order, Target
 from onceward.core.states import Hold
 from onceward.testing.proxy import Action, Fault
 from tests.processes.fleet import ON_CALL, results
-from tests.support.site import reset
 from tests.support.waiting import eventually
 
 

@@ -7,10 +7,10 @@ import httpx
 import pytest
 
 from onceward.contrast.reference import LAG_HEADER
+from onceward.contrast.resets import reset
 from onceward.local.processes import free_port
 from onceward.testing.proxy import Action, Fault
 from tests.support.service import SIGNED
-from tests.support.site import reset
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")

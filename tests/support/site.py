@@ -4,9 +4,6 @@ import uuid
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from temporalio.api.common.v1 import WorkflowExecution
-from temporalio.api.enums.v1 import EventType
-from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 from temporalio.client import Client
 from temporalio.worker import Worker
 
@@ -46,20 +43,3 @@ async def site(address, ledger_url, routes, workflows=(), reconcile=None, **clie
         yield Site(client, plugin, queue)
     if reconcile:
         await client.get_schedule_handle(schedule_id(queue)).delete()
-
-
-async def reset(client, handle):
-    """Send a workflow back to its first task, and return the new run's handle."""
-    history = await handle.fetch_history()
-    completed = EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED
-    first = next(event for event in history.events if event.event_type == completed)
-    reply = await client.workflow_service.reset_workflow_execution(
-        ResetWorkflowExecutionRequest(
-            namespace=client.namespace,
-            workflow_execution=WorkflowExecution(workflow_id=handle.id),
-            reason="test",
-            workflow_task_finish_event_id=first.event_id,
-            request_id=uuid.uuid4().hex,
-        )
-    )
-    return client.get_workflow_handle(handle.id, run_id=reply.run_id)

@@ -14,10 +14,11 @@ from temporalio.worker import Replayer, Worker
 
 from onceward import ConfigError, Effect, Identity, InvalidEffect, Onceward, execute_effect
 from onceward.contrast.reference import Profile
+from onceward.contrast.resets import reset
 from onceward.contrast.shop import SCOPE, Order, shop
 from onceward.testing.proxy import Action, Fault
 from tests.support.flows import Place, PlainActivity, TryPlace, order
-from tests.support.site import reset, site
+from tests.support.site import site
 from tests.support.waiting import eventually
 
 
