@@ -14,6 +14,8 @@ from onceward.core.model.declaration import status_word
 from onceward.core.rules import rule
 from onceward.core.values import MAX_NAME, brief, capped_result, dig
 from onceward.destinations.base import CURRENT, Destination, Outbound
+from onceward.destinations.watch import hooks
+from onceward.destinations.watch.rules import WATCH, HiddenRetry, Watch
 
 log = logging.getLogger("onceward.engine")
 
@@ -22,16 +24,27 @@ LONGEST_RETRY_AFTER = 86400
 
 
 @rule("nothing is sent past its deadline")
-async def send(destination: Destination, outbound: Outbound) -> Answer:
+async def send(destination: Destination, outbound: Outbound, watch: Watch | None) -> Answer:
+    """Call this in a task of its own, whose context it changes."""
     if outbound.remaining <= 0:
         return answers.NotSent("the claim expired before the send began")
     CURRENT.set(lambda: outbound)
+    WATCH.set(watch)
     try:
-        return _storable(destination, await destination.send(outbound))
+        answer = _storable(destination, await destination.send(outbound))
     except asyncio.CancelledError:
-        return Ambiguous("no answer before the send deadline")
-    except Exception as error:
-        return Ambiguous(_raised("send", outbound, error))
+        answer = Ambiguous("no answer before the send deadline")
+    except (Exception, HiddenRetry, BaseExceptionGroup) as error:
+        advice = watch.advice(error) if watch else ""
+        answer = Ambiguous(_raised("send", outbound, error) + advice)
+    return watch.judge(answer) if watch else answer
+
+
+def new_watch(destination: Destination, reference: str) -> Watch | None:
+    if not (destination.watched and destination.declaration.watch):
+        return None
+    hooks.install()
+    return Watch(destination.declaration, reference)
 
 
 @rule("only a complete scan shows absence")
@@ -138,7 +151,7 @@ def _storable(destination: Destination, answer: Answer) -> Answer:
             stated = min(delay, LONGEST_RETRY_AFTER) if delay and delay > 0 else None
             return answers.NotSent(brief(str(answer.reason)), stated)
         case answers.Rejected() | Ambiguous():
-            return type(answer)(brief(str(answer.reason)), answer.stored is True)
+            return replace(answer, reason=brief(str(answer.reason)), stored=answer.stored is True)
         case answers.Exists():
             return answers.Exists(brief(str(answer.reason)))
         case _:

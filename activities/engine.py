@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import math
 import secrets
 from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
@@ -25,6 +26,7 @@ from onceward.core.protocol.draft import Draft
 from onceward.core.protocol.moves import Claim, Move, Probe, Told
 from onceward.core.rules import rule
 from onceward.destinations.base import Outbound
+from onceward.destinations.watch.rules import Watch
 from onceward.ledger import Ledger, Needs, facts
 
 log = logging.getLogger("onceward.engine")
@@ -93,6 +95,7 @@ class Engine:
         *,
         retried: bool = False,
         inherited: bool = False,
+        attempts: float = math.inf,
         route: Route | None = None,
     ) -> Told:
         route = route or self.routes[intent.subject.effect_type]
@@ -103,6 +106,7 @@ class Engine:
             caller=caller,
             retried=retried,
             inherited=inherited,
+            attempts=attempts,
         )
         return await self._drive(
             route, intent.subject.effect_id, decide, Needs(route, caller, intent)
@@ -127,6 +131,11 @@ class Engine:
         return await self._without_sending(
             route, intent.subject.effect_id, turn, Needs(vouched=True)
         )
+
+    async def give_up(self, intent: Intent, caller: Caller) -> Told:
+        route = self.routes[intent.subject.effect_type]
+        turn = partial(turns.give_up, route=route, intent=intent, caller=caller)
+        return await self.ledger.apply(intent.subject.effect_id, turn)
 
     async def observe(self, effect_id: str, effect_type: str, seen: int | None = None) -> Told:
         route = self.routes[effect_type]
@@ -211,8 +220,9 @@ class Engine:
         if not isinstance(move, Claim):
             return move
         with tracing.span("send", route, effect_id) as span:
-            answer = await self._send(route, move, deadline)
-            told = await self._record(route, move, answer)
+            watch = calls.new_watch(self.routes.destinations[route.destination], move.stamp)
+            answer = await self._send(route, move, deadline, watch)
+            told = await self._record(route, move, answer, watch)
             span.set_attribute(tracing.OUTCOME, told.kind.value)
         if isinstance(answer, Exists) and told.receipt and route.declaration.probes:
             await self.observe(effect_id, route.effect_type.name)  # It fetches the object's id.
@@ -232,10 +242,12 @@ class Engine:
         except LedgerUnavailable:
             if isinstance(move, Claim):  # It may be committed, and only we know that it is unused.
                 unused = NotSent("the claim's commit was not confirmed")
-                self._spawn(self._record(route, move, unused))
+                self._spawn(self._record(route, move, unused, None))
             raise
 
-    async def _send(self, route: Route, claim: Claim, deadline: float) -> Answer:
+    async def _send(
+        self, route: Route, claim: Claim, deadline: float, watch: Watch | None
+    ) -> Answer:
         loop = asyncio.get_running_loop()
         # The destination's own timer ends first: only it can tell whether a byte had left.
         margin = route.declaration.send_timeout / 50
@@ -248,7 +260,7 @@ class Engine:
             clock=loop.time,
         )
         sending = asyncio.create_task(
-            calls.send(self.routes.destinations[route.destination], outbound)
+            calls.send(self.routes.destinations[route.destination], outbound, watch)
         )
         await asyncio.wait([sending], timeout=max(deadline - loop.time(), margin))
         if sending.done():
@@ -256,19 +268,26 @@ class Engine:
         else:
             sending.cancel()
             answer = Ambiguous("no answer before the send deadline")
-            self._spawn(self._record_late(route, claim, sending))
+            self._spawn(self._record_late(route, claim, sending, watch))
         if isinstance(answer, Ambiguous):
             about = _about(claim, reason=answer.reason)
             log.warning("the send of %s is in doubt", claim.subject.effect_id[:12], extra=about)
         return answer
 
-    async def _record_late(self, route: Route, claim: Claim, sending: asyncio.Task[Answer]) -> None:
+    async def _record_late(
+        self, route: Route, claim: Claim, sending: asyncio.Task[Answer], watch: Watch | None
+    ) -> None:
         answer = await sending
         if not isinstance(answer, Ambiguous):
-            await self._record(route, claim, answer)
+            await self._record(route, claim, answer, watch)
 
-    async def _record(self, route: Route, claim: Claim, answer: Answer) -> Outcome:
-        change = partial(evidence.record_answer, route=route, claim=claim, answer=answer)
+    async def _record(
+        self, route: Route, claim: Claim, answer: Answer, watch: Watch | None
+    ) -> Outcome:
+        requests = watch.requests if watch else ()
+        change = partial(
+            evidence.record_answer, route=route, claim=claim, answer=answer, requests=requests
+        )
         waited, pause, failed = 0.0, 0.05, isinstance(answer, Ambiguous | NotSent)
         while True:
             try:

@@ -84,6 +84,11 @@ class Pairing:
         await notes.write(_name(queue), ours | (_HELD if self.strict else {}))
         return before
 
+    async def foreign(self, client: Client, queue: str) -> bool:
+        """Whether another ledger serves the queue."""
+        ours, theirs = await self.which(), await pinned(Notes(lambda: client), queue)
+        return theirs["id"] != ours["id"] if theirs else bool(await _strangers(client, queue, ours))
+
     @staticmethod
     def _agree(queue: str, ours: Message, theirs: Message) -> None:
         if theirs and theirs["id"] != ours["id"]:

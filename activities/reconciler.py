@@ -18,7 +18,7 @@ from onceward.core import messages
 from onceward.core.errors import LedgerUnavailable, NewerRelease
 from onceward.core.messages import Ticket
 from onceward.core.model.callers import Signature
-from onceward.core.model.record import Record, Workflow
+from onceward.core.model.record import Record
 from onceward.core.rules import rule
 from onceward.ledger import agenda, spending
 
@@ -126,7 +126,7 @@ class Reconciler:
 
     @rule("a workflow that has ended owns nothing")
     async def _notice_leavers(self, client: Client, due: list[Record]) -> None:
-        owners = {it.effect_id: it.owner.caller for it in due if isinstance(it.owner, Workflow)}
+        owners = {it.effect_id: it.waiter for it in due if it.waiter}
         flows = {caller.workflow_id for caller in owners.values() if caller.workflow_id}
         gone = await dispatch.gone(client, flows, {caller.activity for caller in owners.values()})
         # A standalone activity has no workflow to ask about. Its next attempt owns it again.

@@ -60,7 +60,7 @@ async def see_through(
         waiting = [index for index, told in enumerate(answers) if not ended(told)]
         patient = waiting and loop.time() < give_up_at
         unsettled = [turns[index][0] for index in waiting if not answers[index].following]
-        if patient and unsettled and await _enlist(ledger, unsettled):
+        if patient and unsettled and await enlist(ledger, unsettled):
             # Whatever changed before this workflow was enlisted sent it no signal.
             again = await together([linger(*turns[index]) for index in waiting])
             for index, told in zip(waiting, again, strict=True):
@@ -69,17 +69,22 @@ async def see_through(
     open_ = [told for told in answers if not ended(told)]
     if not open_ or left <= 0:
         return [told.outcome for told in answers]
-    poll = min(LONGEST_WAIT, 5.0 * info.attempt)
-    delay = min(left, poll, *(told.delay or poll for told in open_))
     raise ApplicationError(
         f"{len(open_)} of {len(answers)} waiting. {open_[0].outcome.message}",
         type="EffectWaiting",
-        next_retry_delay=timedelta(seconds=max(delay, 0.01)),
+        next_retry_delay=retry_delay(open_, left),
         category=ApplicationErrorCategory.BENIGN,
     )
 
 
-async def _enlist(ledger: Ledger, effect_ids: list[str]) -> bool:
+def retry_delay(waiting: Sequence[Told], at_most: float) -> timedelta:
+    poll = min(LONGEST_WAIT, 5.0 * activity.info().attempt)
+    delay = min(at_most, poll, *(told.delay or poll for told in waiting))
+    return timedelta(seconds=max(delay, 0.01))
+
+
+async def enlist(ledger: Ledger, effect_ids: list[str]) -> bool:
+    """Have this activity's workflow woken when they change. True unless it was enlisted before."""
     with suppress(LedgerUnavailable):
         if workflow_id := activity.info().workflow_id:
             return await ledger.run(agenda.enlist, effect_ids, workflow_id, True)

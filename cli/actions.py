@@ -9,9 +9,9 @@ import typer
 
 from onceward.cli import lazy
 from onceward.cli.common import DEFAULT_CONFIG, ConfigFile, app, show, spread
-from onceward.cli.operating import EffectId, Signed, operate
+from onceward.cli.operating import Detached, EffectId, Signed, operate
 from onceward.core.protocol.actions import Acted, Result, Verb
-from onceward.core.values import parse_object
+from onceward.core.values import parse_input, parse_object
 
 Finding = Annotated[int | None, typer.Option(help="Its number. By default, all that are open.")]
 
@@ -51,9 +51,16 @@ def _add_plain(verb: Verb) -> None:
         _act(verb, seen, signed)
 
 
+def _add_sending(verb: Verb) -> None:
+    @app.command(verb, help=verb.meaning)
+    @spread
+    def decide(seen: Seen, signed: Signed, detached: Detached = False) -> None:
+        _act(verb, seen, signed, detached=detached)
+
+
 for _verb in Verb:
     if _verb not in (Verb.MARK_DONE, Verb.REOPEN, Verb.ACCEPT, Verb.COMPENSATE):
-        _add_plain(_verb)
+        (_add_sending if _verb.sends else _add_plain)(_verb)
 
 
 @app.command(help=Verb.MARK_DONE.meaning)
@@ -62,8 +69,12 @@ def mark_done(
     seen: Seen,
     signed: Signed,
     destination_id: Annotated[str | None, typer.Option(help="Its id at the destination.")] = None,
+    result: Annotated[
+        str | None, typer.Option(metavar="JSON", help="What its guarded activity is to return.")
+    ] = None,
 ) -> None:
-    _act(Verb.MARK_DONE, seen, signed, destination_id=destination_id)
+    given: dict[str, Any] = {} if result is None else {"result": parse_input("result", result)}
+    _act(Verb.MARK_DONE, seen, signed, destination_id=destination_id, **given)
 
 
 @app.command(help=Verb.REOPEN.meaning)
@@ -73,9 +84,17 @@ def reopen(
     signed: Signed,
     fields: Annotated[str | None, typer.Option(help="Corrected fields, as a JSON object.")] = None,
     config: ConfigFile = DEFAULT_CONFIG,
+    detached: Detached = False,
 ) -> None:
     corrected = None if fields is None else parse_object("fields", fields)
-    _act(Verb.REOPEN, seen, signed, None if fields is None else config, fields=corrected)
+    _act(
+        Verb.REOPEN,
+        seen,
+        signed,
+        None if fields is None else config,
+        fields=corrected,
+        detached=detached,
+    )
 
 
 @app.command(help=Verb.ACCEPT.meaning)

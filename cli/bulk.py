@@ -10,7 +10,7 @@ import typer
 
 from onceward.cli import lazy
 from onceward.cli.common import app, out, plain, print_json, progress_bar, spread
-from onceward.cli.operating import Filters, Rehearsed, operate
+from onceward.cli.operating import Detached, Filters, Rehearsed, operate
 from onceward.core import values
 from onceward.core.errors import InvalidEffect
 from onceward.core.protocol.actions import Verb
@@ -34,6 +34,7 @@ def bulk(
         typer.Option(metavar="FILE", help="Only the effects and versions of an export or --save."),
     ] = None,
     rate: Annotated[float, typer.Option(min=0.001, help="At most so many a second.")] = 20,
+    detached: Detached = False,
 ) -> None:
     """Apply one action to every matching effect. A dry run unless you add --execute."""
     execute, signature = options.execute, options.signature
@@ -45,10 +46,13 @@ def bulk(
             raise InvalidEffect(name, "is empty, which would match every effect")
     versions = lazy.selection.read(only) if only else None
 
+    gone: list[str] = []
+
     async def work(
         operator: "lazy.Operator",
     ) -> tuple["lazy.bulk.Plan", "lazy.bulk.Progress | None"]:
-        planned = await lazy.bulk.plan(operator, filters.wanted, verb, versions)
+        planned = await lazy.bulk.plan(operator, filters.wanted, verb, versions, detached)
+        gone.extend(await lazy.bulk.why_gone(operator, planned))
         if signature is None:
             return planned, None
         with progress_bar(verb, len(planned.records)) as advance:
@@ -66,6 +70,7 @@ def bulk(
         ids = [record.effect_id for record in planned.records]
         document = {"verb": verb, "executed": execute, "matched": planned.matched, "effects": ids}
         left_alone = {"changed": planned.changed, "unlisted": planned.unlisted} if only else {}
+        left_alone |= {"gone": len(planned.gone)} if planned.gone else {}
         approving = {"fields": planned.fields} if verb is Verb.APPROVE else {}
         print_json(document | left_alone | approving | (asdict(ended) if ended else {}))
     elif ended:
@@ -74,7 +79,14 @@ def bulk(
     else:
         # A filter may have narrowed the file, which then holds more than was shown.
         _print_plan(planned, save or (only if filters == Filters() else None))
-    raise typer.Exit(1 if ended and (ended.refused or planned.changed) else 0)
+    if gone and not options.json:
+        out.print(
+            f"Left alone: {len(planned.gone):,} whose workflows have gone on without them, and may "
+            "have made up for them. To send them all the same, add --detached."
+        )
+        for line in gone:
+            out.print(plain(f"  {line}"), soft_wrap=True)
+    raise typer.Exit(1 if ended and (ended.refused or planned.changed or planned.gone) else 0)
 
 
 def _print_left_alone(plan: "lazy.bulk.Plan") -> None:
@@ -103,4 +115,5 @@ def _print_plan(plan: "lazy.bulk.Plan", file: Path | None) -> None:
         first = "" if file else "add --save FILE, check that file, and then "
         out.print(f"Nothing was changed. To do it to exactly these, {first}run:")
         held = f"--only {shlex.quote(str(file or 'FILE'))} --execute --reason TEXT"
+        held += " --detached" * plan.detached
         out.print(plain(f"  onceward bulk {plan.verb} {held}"), soft_wrap=True)

@@ -26,6 +26,9 @@ Port = Annotated[int, typer.Option(min=1, max=65535)]
 Bind = Annotated[
     list[str] | None, typer.Option(help="FIELD=VALUE, hidden from the model. Repeatable.")
 ]
+Detached = Annotated[
+    bool, typer.Option("--detached", help="Send it although its workflow has gone on without it.")
+]
 WHY = "Why. It is kept in the ledger."
 
 

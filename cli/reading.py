@@ -35,7 +35,8 @@ def list_effects(
     headers = ("effect", "type", "identity", "state", "note", "version")
     table = Table(*(Column(each, overflow="fold") for each in headers), box=None, pad_edge=False)
     for record in page.records:
-        subject, note = record.subject, record.hold or record.classification
+        subject, lacks = record.subject, record.awaits_result and record.attention
+        note = lacks or record.hold or record.classification
         cells = (record.effect_id[:12], subject.effect_type, ", ".join(subject.identity.values()))
         table.add_row(*map(plain, (*cells, record.state, note, record.version)))
     out.print(table if page.records else "No effect matches.")
@@ -60,6 +61,8 @@ def inspect(effect_id: EffectId, ledger: LedgerUrl = None, json: Json = False) -
         "type": f"{record.subject.effect_type} in {record.subject.scope}, to {record.destination}",
         "state": ", ".join(filter(None, [record.state or "not accepted", record.classification])),
         "waiting": record.hold and record.hold.why,
+        "needs": record.awaits_result and "Its workflow waits for `mark-done --result JSON`.",
+        "workflow": record.workflow,
         "because": record.held and record.held.why,
         "progress": record.progress,
         "fields": record.binding

@@ -59,6 +59,10 @@ class ActionRefused(OncewardError):
     """An operator's action is not legal now, or rests on a version that is no longer current."""
 
 
+class WorkflowGone(ActionRefused):
+    """It would send an effect for a workflow that has gone on without it."""
+
+
 @contextmanager
 def within(parent: str | None) -> Iterator[None]:
     """Name a refused field by its place in a batch."""

@@ -24,8 +24,14 @@ RECONCILE = "onceward.reconcile"
 STATUS = "onceward.status"
 WITHDRAW = "onceward.withdraw"
 WHICH = "onceward.which"
+GUARDED = "onceward.guarded"
 ACTIVITIES = (CHECK, PERFORM, RESUME, RECONCILE, STATUS, WITHDRAW, WHICH)
 WAKE = "onceward.wake"
+
+RERUN, REUSES = "onceward-rerun", "onceward-reuses"
+"""Headers of a guarded activity: a `Rerun`, and how often its workflow has used its id before."""
+ENDED, WITHDRAWN, UNGUARDED = "EffectEnded", "EffectWithdrawn", "EffectUnguarded"
+"""Types of failure. The first ends a rerun, and its cause is the activity's true failure."""
 
 DEFAULT_TASK_QUEUE = "onceward"
 BESIDE = ".onceward"
@@ -116,6 +122,36 @@ class Inquiry(Struct, frozen=True):
     """None for a workflow, which may ask about any."""
     request: Request | None = None
     """In place of an id, which only a worker can work out."""
+
+
+class Failed(Struct, frozen=True):
+    """An activity that Temporal has given up, and that may be guarded."""
+
+    task_queue: str
+    activity: str
+    workflow_id: str
+    request_id: str
+    unanswered: bool
+    """It timed out or was cancelled."""
+
+
+class Rerun(Struct, frozen=True):
+    """What a guarded activity that is run again must know of its first run."""
+
+    activity_id: str
+    scheduled_at: float
+    attempts: int
+    """0 for any number."""
+    non_retryable: list[str]
+    until: float | None
+    seen: bool
+    """Its failure came from the guard."""
+    leaving: bool
+    """It was cancelled, so nothing is sent or waited for."""
+
+
+def request_id(run_id: str, activity_id: str, reuses: int) -> str:
+    return f"{run_id}.{activity_id}" + f".{reuses}" * bool(reuses)
 
 
 def beside(task_queue: str) -> str:

@@ -186,6 +186,8 @@ def brief(text: str, limit: int = 500) -> str:
 
 def capped_result(value: object, limit: int = MAX_RESULT_BYTES) -> Any:
     """A destination's reply as plain JSON of bounded size. Never raises: the effect happened."""
+    if isinstance(value, msgspec.Raw):  # A guarded activity's, which must come back whole.
+        return value
     try:
         text = dumps(value)
         if len(text.encode()) > limit:

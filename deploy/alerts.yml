@@ -25,7 +25,7 @@ groups:
         annotations:
           summary: A duplicate, a contradiction or an orphan was found. Run `onceward list --attention finding`.
       - alert: OncewardParked
-        expr: max by (reason) (onceward_needs_person{reason=~"parked|resends_spent|release|unowned|blind"}) > 0
+        expr: max by (reason) (onceward_needs_person{reason=~"parked|resends_spent|release|unowned|blind|result"}) > 0
         for: 5m
         labels: {severity: page}
         annotations:

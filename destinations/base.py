@@ -82,6 +82,8 @@ class Destination(ABC):
 
     id_field: str | None = "id"
     """Where an object has its id, for reading webhooks."""
+    watched = True
+    """False for Onceward's own destinations, which know what they put on the wire."""
 
     def __init__(
         self, name: str, *, probes: bool, lists: bool = False, **options: Unpack[DestinationOptions]
@@ -94,7 +96,7 @@ class Destination(ABC):
 
     @abstractmethod
     async def send(self, outbound: Outbound) -> Answer:
-        """Make exactly one wire attempt: no retry, no redirect. An exception is `Ambiguous`."""
+        """Make the effect happen, in one attempt. An exception is `Ambiguous`."""
 
     async def probe(self, outbound: Outbound) -> Sighting:
         """Find every object that carries the reference. An exception is `Indeterminate`."""

@@ -59,6 +59,8 @@ class ToolProbe(Table):
 class McpDestination(Destination):
     """The options are in docs/mcp.md."""
 
+    watched = False
+
     def __init__(
         self,
         name: str,

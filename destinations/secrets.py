@@ -15,6 +15,20 @@ _PASSING = 256
 # Stripe quotes a wrong key with only its middle masked, which no exact match would catch.
 _QUOTED_KEY = re.compile(r"\b[sr]k_(?:test|live)_\w*\*[\w*]*")
 
+_PLAIN_SEGMENT = re.compile(r"v\d{1,2}|[a-z]{0,16}([-_.][a-zA-Z]{1,14}){0,2}")
+_BEFORE_A_SECRET = re.compile(r"hook|token|key|secret|passw|trigger", re.IGNORECASE)
+
+
+def public_path(path: str) -> str:
+    """A URL's path with `*` for each segment that may be a credential, or may be anybody's id."""
+    shown, guarded = [], False
+    for segment in path.split("/")[:16]:
+        sensitive = bool(_BEFORE_A_SECRET.search(segment))
+        plain = _PLAIN_SEGMENT.fullmatch(segment) and not (sensitive and len(segment) > 8)
+        shown.append(segment if not segment or (plain and not guarded) else "*")
+        guarded |= sensitive
+    return "/".join(shown)
+
 
 class Secrets:
     def __init__(self, secrets: Iterable[str], headers: Mapping[str, str] = {}) -> None:

@@ -50,6 +50,8 @@ _PORTS = {Tls.STARTTLS: 587, Tls.IMPLICIT: 465, Tls.NONE: 25}
 class Smtp(Destination):
     """Hands one message to a mail server. The fields and options are in docs/smtp.md."""
 
+    watched = False
+
     def __init__(
         self,
         name: str = "smtp",

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Sequence
 
-from sqlalchemy import Connection, bindparam, delete, select
+from sqlalchemy import Connection, bindparam, delete, select, text
 
 from onceward.core.model.record import Record
-from onceward.core.model.states import OPEN
+from onceward.core.model.states import OPEN, Attention
 from onceward.ledger import rows, tables
 from onceward.ledger.database import Database
 
@@ -22,6 +22,11 @@ _DUE = (
     .limit(bindparam("most"))
     .offset(bindparam("skip"))
 )
+# Whether a waiter has what it waits for.
+_ANSWERED = f"""(
+    SELECT state FROM onceward_effects WHERE effect_id = onceward_waiters.effect_id
+    AND coalesce(attention, '') <> '{Attention.RESULT}'
+) NOT IN ({", ".join(f"'{state}'" for state in OPEN)})"""
 _WAITERS = select(tables.waiters).where(_waiter.effect_id.in_(bindparam("ids")))
 
 
@@ -34,9 +39,8 @@ def due(
 
 
 def anything_due(connection: Connection, types: Collection[str], now: float) -> bool:
-    state = select(_effect.state).where(_effect.effect_id == _waiter.effect_id).scalar_subquery()
-    forgotten = select(_waiter.effect_id).where(_waiter.asleep, state.not_in([*map(str, OPEN)]))
-    return bool(due(connection, types, now, 0, 1) or connection.scalar(forgotten.limit(1)))
+    forgotten = f"SELECT 1 FROM onceward_waiters WHERE asleep AND {_ANSWERED} LIMIT 1"
+    return bool(due(connection, types, now, 0, 1) or connection.scalar(text(forgotten)))
 
 
 def mark(database: Database, name: str, at: float | None = None) -> None:
@@ -50,12 +54,7 @@ def marks(connection: Connection) -> dict[str, float]:
     return {row.name: row.at for row in connection.execute(select(tables.marks))}
 
 
-_DISMISS_SETTLED = f"""
-    DELETE FROM onceward_waiters WHERE (
-        SELECT state FROM onceward_effects WHERE effect_id = onceward_waiters.effect_id
-    ) NOT IN ({", ".join(f"'{state}'" for state in OPEN)})
-    RETURNING workflow_id, asleep
-"""
+_DISMISS_SETTLED = f"DELETE FROM onceward_waiters WHERE {_ANSWERED} RETURNING workflow_id, asleep"
 
 
 def enlist(database: Database, effect_ids: Sequence[str], workflow_id: str, asleep: bool) -> bool:

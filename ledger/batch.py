@@ -17,7 +17,7 @@ from onceward.core.model.states import OPEN, Hold
 from onceward.core.model.stored import FORMAT
 from onceward.core.protocol import reversal
 from onceward.core.protocol.draft import Draft
-from onceward.core.protocol.moves import Claim
+from onceward.core.protocol.moves import Claim, Told
 from onceward.core.values import MAX_NAME
 from onceward.ledger import rows, stubs, tables, witnesses
 from onceward.ledger.database import Database
@@ -183,7 +183,11 @@ class Batch:
         before = effect.record.state
         try:
             result = write.change(draft)
-            if (isinstance(result, Claim) or write.needs.vouched) and not self._vouched:
+            if not self._vouched and (
+                isinstance(result, Claim)
+                or write.needs.vouched
+                or (isinstance(result, Told) and result.withdrawn)
+            ):
                 raise LedgerUnavailable("Temporal has not yet vouched for the ledger")
         except Exception as error:
             stored = rows.records(self._connection, [effect.row] if effect.row else [])
@@ -237,7 +241,7 @@ class Batch:
                 # Not in the upsert, which would then rewrite this index at every change.
                 row = update(tables.effects).where(tables.effects.c.number == number)
                 connection.execute(row.values(destination=effect.record.destination))
-            if effect.record.erased:
+            if effect.record.erased and not effect.record.given_result:
                 erased.append(number)
         for table, new, suffix in (
             (tables.events, history, ""),
@@ -291,6 +295,9 @@ def _search_keys(effect: _Effect) -> set[str]:
     record = effect.record
     keys = set() if effect.row else set(record.subject.identity.values())
     keys.update(record.stamps.values())
+    for entry in effect.entries:
+        if (caller := getattr(entry.event, "caller", None)) and caller.workflow_id:
+            keys.add(tables.WORKFLOW + caller.workflow_id)
     if record.proof and record.proof.destination_id:
         keys.add(record.proof.destination_id[:MAX_NAME])
     return keys.union(id_[:MAX_NAME] for seen in record.seen.values() for id_ in seen.ids)

@@ -1,5 +1,9 @@
 """Single values that all processes must agree on."""
 
+import json
+from collections.abc import Iterable
+from typing import Any
+
 from sqlalchemy import Connection, select, text
 
 from onceward.core.model.states import OPEN, State
@@ -37,6 +41,28 @@ def first_time(database: Database, name: str) -> float:
     """When this was first asked."""
     with database.writing([f"fact:{name}"]) as (connection, now):
         return float(get(connection, name) or put(connection, database, name, str(now)))
+
+
+def note_guarded(database: Database, activities: Iterable[tuple[str, str]]) -> None:
+    """By task queue and name."""
+    rows = [{"name": f"guarded {queue}\n{name}", "value": ""} for queue, name in sorted(activities)]
+    with database.writing() as (connection, _):
+        database.insert(connection, tables.facts, rows, "ON CONFLICT DO NOTHING")
+
+
+def guarded(connection: Connection, task_queue: str, activity: str) -> bool:
+    return get(connection, f"guarded {task_queue}\n{activity}") is not None
+
+
+def note_result(database: Database, effect_type: str, schema: dict[str, Any] | None) -> None:
+    with database.writing() as (connection, _):
+        put(connection, database, f"result of {effect_type}", json.dumps(schema))
+
+
+def result_schema(connection: Connection, effect_type: str) -> dict[str, Any] | None:
+    """The JSON Schema of what a guarded activity returns. None if it returns nothing."""
+    found: dict[str, Any] | None = json.loads(get(connection, f"result of {effect_type}") or "null")
+    return found
 
 
 def sole_scope(database: Database, destination: str, account: str, scope: str) -> str:

@@ -15,7 +15,7 @@ from onceward.ledger.database import Database
 
 log = logging.getLogger("onceward.ledger")
 
-HEAD = "0002"
+HEAD = "0003"
 
 
 def revision(connection: Connection) -> str | None:
@@ -52,8 +52,9 @@ def require(database: Database) -> None:
     """Refuse an address that holds no ledger, or one from a newer release."""
     if database.exists():
         with database.engine.connect() as connection:
-            if (current := is_current(connection, database)) or revision(connection):
-                database.engine.update_execution_options(without_stubs=not current)
+            is_current(connection, database)
+            if found := revision(connection):
+                database.engine.update_execution_options(without_stubs=found == "0001")
                 return
     raise ConfigError(
         f"there is no ledger there: {database.label}. Check ONCEWARD_HOME, ONCEWARD_LEDGER, "

@@ -51,6 +51,7 @@ class Filter:
     until: float | None = None
     """First seen before this time."""
     within: Holder = ANYONE
+    workflow_id: str | None = None
 
 
 def instant(name: str, text: str | None) -> float | None:
@@ -139,7 +140,7 @@ def _near(connection: Connection, wanted: Filter) -> list[str]:
     alike: list[ColumnElement[bool]] = [_key.value.ilike(each) for each in {pattern, *cases}]
     if len(words) <= 3:  # "order 1005" for 1005.
         alike.append(_key.value.in_([word for word in words if word.isdecimal()]))
-    query = select(_key.value).where(or_(*alike))
+    query = select(_key.value).where(or_(*alike), ~_key.value.startswith(tables.WORKFLOW))
     if others := conditions(rest := replace(wanted, text=None)):
         whole = exists().where(_effect.number == _key.effect, *others)
         pruned = exists().where(_stub.number == _key.effect, *stub_conditions(rest))
@@ -229,7 +230,8 @@ def conditions(wanted: Filter) -> list[ColumnElement[bool]]:
     ]
     # The planner can't know that nearly every effect is committed, of one type and in one scope.
     # So the narrowest filter leads, and a concatenation keeps the others off their indexes.
-    found, led = [], bool(_typed(wanted.text or "") or wanted.needs_person or wanted.attention)
+    keyed = _typed(wanted.text or "") or wanted.workflow_id
+    found, led = [], bool(keyed or wanted.needs_person or wanted.attention)
     for column, value in equal:
         if value:
             broad = value == State.SETTLED_COMMITTED and any(other for _, other in equal[1:])
@@ -271,6 +273,9 @@ def _common(
         found.append(column.created_at >= wanted.since)
     if wanted.until is not None:
         found.append(column.created_at < wanted.until)
+    if wanted.workflow_id:
+        asked = select(_key.effect).where(_key.value == tables.WORKFLOW + wanted.workflow_id)
+        found.append(column.number.in_(asked))
     if text := _typed(wanted.text or ""):
         numbers = [select(_key.effect).where(_key.value == text)]
         if prefix := id_prefix(text):

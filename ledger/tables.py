@@ -73,6 +73,8 @@ payloads = _table("payloads", key("effect", BigInteger), key("digest"), *require
 
 keys = _table("keys", key("value"), key("effect", BigInteger))
 """The business ids and destination ids by which an effect can be found."""
+WORKFLOW = "workflow "
+"""Begins a key that is the id of a workflow which has asked for the effect."""
 
 controls = _table(
     "controls",

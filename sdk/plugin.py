@@ -29,7 +29,9 @@ from onceward.core.errors import LedgerUnavailable, OncewardError
 from onceward.core.model.declaration import Duration, seconds
 from onceward.core.model.effects import Effect
 from onceward.destinations.base import Destination
-from onceward.guarded.guard import Guard
+from onceward.guarded.decorator import spec_of
+from onceward.guarded.failures import Failures
+from onceward.guarded.guard import Guard, name_of
 from onceward.ledger import Ledger, agenda, facts
 from onceward.remote import execute_effect
 from onceward.workflows.drivers import (
@@ -39,6 +41,7 @@ from onceward.workflows.drivers import (
     StatusWorkflow,
     WhichWorkflow,
 )
+from onceward.workflows.guarded import Guarding
 from onceward.workflows.routing import Routing
 
 __all__ = ["Onceward", "execute_effect", "pass_through"]
@@ -78,7 +81,9 @@ class Onceward(SimplePlugin):
         age = None if prune_after is None else seconds("prune_after", prune_after)
         reconciler = Reconciler(self.engine, seconds("sweep_every", sweep_every), age)
         self._due = reconciler.due
+        self._guarded = Failures(self.engine.ledger, self.pairing).guarded
         self._activities = (
+            self._guarded,
             ours.check,
             ours.perform,
             ours.first_try,
@@ -114,17 +119,22 @@ class Onceward(SimplePlugin):
             config["workflows"] = _joined(workflows, _WORKFLOWS)
         if activities or not workflows:
             config["activities"] = _joined(activities, self._activities)
+        else:  # Only as a local activity, so that it polls for none.
+            config["activities"], config["no_remote_activities"] = [self._guarded], True
+        unguarded = frozenset(name_of(each) for each in activities if not spec_of(each))
         config["interceptors"] = [
             *config.get("interceptors", ()),
             Routing(_takes_activities(config)),
+            Guarding(_takes_activities(config), unguarded),
             self._guard,
         ]
-        for each in activities:
-            self._guard.adopt(each)
+        queue = config["task_queue"].removesuffix(messages.BESIDE)
+        self._guard.adopt(queue, activities, config["client"].data_converter)
         return super().configure_worker(config)
 
     def configure_replayer(self, config: ReplayerConfig) -> ReplayerConfig:
         config["workflows"] = _joined(config.get("workflows", ()), _WORKFLOWS)
+        config["interceptors"] = [*config.get("interceptors", ()), Guarding(at_home=True)]
         return super().configure_replayer(config)
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
@@ -185,7 +195,10 @@ class Onceward(SimplePlugin):
         config["client"], config["task_queue"] = worker.client, task_queue
         config["identity"] = identity or config.get("identity")
         config["workflows"] = _WORKFLOWS if workflows else ()
-        config["activities"] = self._activities if activities else ()
+        # A guarded activity that can otherwise run only locally is run again here.
+        local = config.get("no_remote_activities") and task_queue != worker.task_queue
+        theirs = [*filter(spec_of, config.get("activities", ()))] if local else []
+        config["activities"] = [*theirs, *self._activities] if activities else ()
         config["nexus_service_handlers"], config["no_remote_activities"] = (), False
         if (deployment := config.get("deployment_config")) and deployment.use_worker_versioning:
             # Every release replays the histories of those before it, so none needs pinning.

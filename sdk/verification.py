@@ -89,7 +89,9 @@ class Trial:
 
     async def send(self) -> Answer:
         limit = self._declared.send_timeout
-        sending = asyncio.create_task(calls.send(self._destination, self._within(limit)))
+        outbound = self._within(limit)
+        watch = calls.new_watch(self._destination, outbound.reference)
+        sending = asyncio.create_task(calls.send(self._destination, outbound, watch))
         await asyncio.wait([sending], timeout=limit + 1)
         sending.cancel()
         return await sending

@@ -1,8 +1,10 @@
 """Running an activity that may wait for days, and cutting its wait short on a signal."""
 
 import asyncio
+from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
+from typing import Any
 
 from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
@@ -14,7 +16,7 @@ from onceward.core.messages import Message
 
 # Retries add no history, so a wait of any length costs none. The activity names each delay;
 # these intervals apply only after a crash.
-_RETRY = RetryPolicy(
+RETRY = RetryPolicy(
     initial_interval=timedelta(milliseconds=200), maximum_interval=timedelta(seconds=5)
 )
 HEARTBEAT_TIMEOUT = timedelta(seconds=3)
@@ -39,17 +41,31 @@ def _bell() -> _Bell:
 
 
 async def run_to_end(name: str, message: Message, task_queue: str | None = None) -> Message:
-    bell = _bell()
-    while True:
-        rings = bell.rings
-        running: asyncio.Task[Message] = workflow.start_activity(
+    def start() -> asyncio.Task[Message]:
+        return workflow.start_activity(
             name,
             message,
             task_queue=task_queue,
             start_to_close_timeout=timedelta(hours=6),
             heartbeat_timeout=HEARTBEAT_TIMEOUT,
-            retry_policy=_RETRY,
+            retry_policy=RETRY,
         )
+
+    try:
+        reply: Message = await until_done(start)
+    except ActivityError as error:
+        cause = error.cause
+        if isinstance(cause, ApplicationError) and cause.type == InvalidEffect.__name__:
+            raise InvalidEffect(*(cause.details or ("request", cause.message))) from None
+        raise
+    return reply
+
+
+async def until_done(start: Callable[[], asyncio.Task[Any]]) -> Any:
+    """An activity's result. It is started afresh whenever the workflow is woken."""
+    bell = _bell()
+    while True:
+        rings, running = bell.rings, start()
         try:
             await workflow.wait_condition(partial(_over, running, bell, rings))
         finally:
@@ -57,7 +73,7 @@ async def run_to_end(name: str, message: Message, task_queue: str | None = None)
             woken = running.cancel()
             running.add_done_callback(lambda task: task.cancelled() or task.exception())
         if not woken:
-            return _result(running)
+            return running.result()
 
 
 def _over(running: asyncio.Task[Message], bell: _Bell, rings: int) -> bool:
@@ -65,13 +81,3 @@ def _over(running: asyncio.Task[Message], bell: _Bell, rings: int) -> bool:
     info = workflow.info()
     room = info.get_current_history_size() < 25 << 20 and info.get_current_history_length() < 25_000
     return running.done() or (bell.rings != rings and room)
-
-
-def _result(finished: asyncio.Task[Message]) -> Message:
-    try:
-        return finished.result()
-    except ActivityError as error:
-        cause = error.cause
-        if isinstance(cause, ApplicationError) and cause.type == InvalidEffect.__name__:
-            raise InvalidEffect(*(cause.details or ("request", cause.message))) from None
-        raise

@@ -36,6 +36,8 @@ class Ambiguous(Frozen, frozen=True, tag="ambiguous"):
     reason: str
     stored: bool = False
     """The destination keeps this answer for the key, so a replay would learn nothing."""
+    refusal: Rejected | NotSent | None = None
+    """What the sender said, if the watch did not believe it. It stands once absence is proved."""
 
 
 class Exists(Frozen, frozen=True, tag="exists"):
@@ -45,6 +47,19 @@ class Exists(Frozen, frozen=True, tag="exists"):
 
 
 Answer: TypeAlias = Ok | Rejected | NotSent | Ambiguous | Exists
+
+
+class HttpRequest(Frozen, frozen=True):
+    """One request that the watch saw a send make."""
+
+    method: str
+    host: str
+    path: str
+    after: float
+    """Seconds since the send began."""
+    took: float
+    status: int | None = None
+    left: bool = True
 
 
 class Match(Frozen, frozen=True):

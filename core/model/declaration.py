@@ -117,6 +117,10 @@ class DestinationOptions(TypedDict, total=False):
     """False to go on sending however many sends fail."""
     progress: Progress | Mapping[str, Any] | None
     """For objects that the destination finishes, or fails, later."""
+    watch: bool
+    """False to take a send function's word, without observing its HTTP requests."""
+    harmless: Sequence[str]
+    """Patterns of URLs, such as "*/search", to which a POST changes nothing."""
 
 
 @dataclass(frozen=True)
@@ -136,6 +140,8 @@ class Declaration:
     sight_check: bool
     breaker: bool
     progress: Progress | None
+    watch: bool
+    harmless: tuple[str, ...]
     accounts: tuple[str, ...] = ()
     """Patterns of scopes, each with credentials of its own."""
     one_scope: bool = False
@@ -205,8 +211,10 @@ def declare(*, probes: bool, **options: Unpack[DestinationOptions]) -> Declarati
         sight_check=options.get("sight_check", True),
         breaker=options.get("breaker", True),
         progress=_progress(options.get("progress")),
+        watch=options.get("watch", True),
+        harmless=_patterns(options.get("harmless", ())),
     )
-    for flag in ("probe_first", "sight_check", "breaker"):
+    for flag in ("probe_first", "sight_check", "breaker", "watch"):
         if not isinstance(getattr(declared, flag), bool):
             raise ConfigError(f"{flag}: must be True or False")
     style = declared.reference_style
@@ -220,6 +228,14 @@ def declare(*, probes: bool, **options: Unpack[DestinationOptions]) -> Declarati
     if declared.concurrency < 1:
         raise ConfigError("concurrency: must be at least 1")
     return declared
+
+
+def _patterns(given: object) -> tuple[str, ...]:
+    patterns = tuple(given) if isinstance(given, list | tuple | set) else (given,)
+    for each in patterns:
+        if not (isinstance(each, str) and each.startswith(("*", "http"))):
+            raise ConfigError(f'harmless: write {each!r} as a whole URL, or as in "*/search"')
+    return patterns
 
 
 def _progress(given: Progress | Mapping[str, Any] | None) -> Progress | None:

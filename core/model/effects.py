@@ -2,6 +2,7 @@
 
 import typing
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from enum import Enum
@@ -10,7 +11,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, ClassVar, Self, TypeAlias, TypedDict, TypeVar, Unpack, get_args
 
 from msgspec import Struct
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from onceward.core import values
 from onceward.core.errors import ConfigError, InvalidEffect, OncewardError
@@ -28,6 +29,7 @@ class Role(Enum):
     """Free text. Another value is a duplicate, and the first wording stands."""
 
 
+_ANY: TypeAdapter[Any] = TypeAdapter(Any)
 T = TypeVar("T")
 Identity: TypeAlias = Annotated[T, Role.IDENTITY]
 Wording: TypeAlias = Annotated[T, Role.WORDING]
@@ -70,6 +72,17 @@ class EffectType:
         return tuple(field + CASELESS * (field in self.caseless) for field in self.identity)
 
     @cached_property
+    def defaults(self) -> dict[str, str]:
+        """The fingerprint that each field has when it is left out."""
+        found = {}
+        for name, info in self.model.model_fields.items():
+            with suppress(Exception):  # From a user's factory, or a default that can't be stored.
+                if not info.is_required():
+                    default = _ANY.dump_python(info.get_default(call_default_factory=True))
+                    found[info.alias or name] = values.fingerprint(default)
+        return found
+
+    @cached_property
     def decimals(self) -> frozenset[str]:
         return frozenset(field for field, kinds in self.kinds.items() if Decimal in kinds)
 
@@ -98,6 +111,8 @@ class Intent(Struct, frozen=True):
     digest: str
     material: dict[str, str]
     """A fingerprint for each material field, so that conflicts show without the payload."""
+    defaults: dict[str, str]
+    """Its type's, since a field that the type has gained is no conflict at its default."""
 
 
 class Effect(BaseModel):
@@ -187,6 +202,7 @@ def intent_of(effect: Effect, scope: object) -> Intent:
             for field, value in fields.items()
             if declared.roles.get(field, Role.MATERIAL) is Role.MATERIAL
         },
+        declared.defaults,
     )
 
 

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
-from onceward.core.model.answers import Answer, Match, Sight, Sighting
+from onceward.core.model.answers import Answer, HttpRequest, Match, Sight, Sighting
 from onceward.core.model.callers import Caller, Signature, Undoing
 from onceward.core.model.identity import Subject
 from onceward.core.model.states import FindingKind, Hold, OutcomeKind, Stage, State
@@ -74,6 +74,24 @@ class Left(_Fact, frozen=True, tag="left"):
     """The workflow that owned it waits no longer."""
 
 
+class Withdrawn(_Fact, frozen=True, tag="withdrawn"):
+    """A guarded activity has given up, so nothing is sent for its request from now on."""
+
+    caller: Caller
+    closes: bool = False
+    """Nothing is in doubt, and nobody else wants the effect."""
+
+
+class Renewed(_Fact, frozen=True, tag="renewed"):
+    """A new request has come for an effect that a withdrawal closed."""
+
+
+class ResultAwaited(_Fact, frozen=True, tag="result_awaited"):
+    """It happened, and a guarded activity has nothing to return."""
+
+    caller: Caller
+
+
 class Inherited(_Fact, frozen=True, tag="inherited"):
     """A retry came whose earlier attempts may have been made by code without Onceward."""
 
@@ -131,6 +149,7 @@ class Answered(_Fact, frozen=True, tag="answered"):
     answer: Answer
     look: bool = False
     """It names no object, and a probe can."""
+    requests: tuple[HttpRequest, ...] = ()
 
 
 class Expired(_Fact, frozen=True, tag="expired"):
@@ -203,6 +222,8 @@ class ProbeRequested(Signed, frozen=True, tag="probe_requested"):
 
 class MarkedDone(Signed, frozen=True, tag="marked_done"):
     destination_id: str | None = None
+    result: str | None = None
+    """The digest of the result that the operator gave."""
 
 
 class Adopted(Signed, frozen=True, tag="adopted"):
@@ -263,6 +284,9 @@ Event: TypeAlias = (
     | Accepted
     | Awaited
     | Left
+    | Withdrawn
+    | Renewed
+    | ResultAwaited
     | Inherited
     | Linked
     | Reinstated

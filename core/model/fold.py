@@ -54,6 +54,7 @@ _ROUTINE = (
     events.Accepted,
     events.Awaited,
     events.Left,
+    events.ResultAwaited,
     events.Linked,
     events.WatchEnded,
 )
@@ -78,6 +79,8 @@ def apply(record: Record, event: Event, at: float) -> State | None:
         record.news = record.version
     if (caller := getattr(event, "caller", None)) and caller.token not in (None, *record.askers):
         record.askers.append(caller.token)
+    if caller and caller.activity and caller.workflow_id:
+        record.workflow = caller.workflow_id
     waiting = record.open or Open(Nobody())
     match event:
         case events.Pruned():
@@ -98,6 +101,17 @@ def apply(record: Record, event: Event, at: float) -> State | None:
         case events.Left():
             if isinstance(waiting.owner, Workflow):  # Another may be asleep, and take its place.
                 waiting.owner, waiting.stirred = Nobody(waiting.owner.caller), True
+            record.awaits_result = None
+        case events.Withdrawn():
+            _withdrawn(record, waiting, event)
+        case events.Renewed():
+            current = record.round
+            current.end, current.bound_at, current.probes = None, at, Probes()
+            current.approved, current.past_budget = None, False
+            if current.sends:
+                current.sends.losses, current.sends.permit = 0, False
+        case events.ResultAwaited():
+            record.awaits_result = event.caller
         case events.Inherited():
             record.round.inherited_at = at
         case events.Linked():
@@ -115,6 +129,8 @@ def apply(record: Record, event: Event, at: float) -> State | None:
             waiting.held, waiting.stirred, record.round.waited = event, False, True
         case events.Claimed():
             _claimed(record, event, at)
+            if (sender := record.sender) and sender.activity:
+                waiting.claims[sender.request_id] = waiting.claims.get(sender.request_id, 0) + 1
             waiting.held, waiting.stirred = None, False
         case events.Answered():
             _answered(record, event, at)
@@ -140,6 +156,8 @@ def apply(record: Record, event: Event, at: float) -> State | None:
             _acted(record, waiting, event, at)
     state = record.state
     record.open = waiting if state in OPEN else None
+    if not record.proof:
+        record.awaits_result = record.given_result = None
     current, end = record.round, record.round.end
     current.cancelled_1 = end.reason if isinstance(end, Cancel) else None
     current.failure_1, record.accepted_1 = record.failure, record.accepted
@@ -165,6 +183,18 @@ def _decided(record: Record, waiting: Open, event: events.Decided) -> None:
             waiting.owner, waiting.stirred = Workflow(caller), False
         elif not record.asked_by(caller) and not (waiting.rival and waiting.rival.covers(caller)):
             waiting.rival = caller
+
+
+def _withdrawn(record: Record, waiting: Open, event: events.Withdrawn) -> None:
+    caller = event.caller
+    if caller.request_id not in record.withdrawn:
+        record.withdrawn = [*record.withdrawn, caller.request_id][-HEARD:]
+    if event.closes:
+        record.round.end = Cancel(f"{caller.workflow_id or 'its caller'}: withdrawn", True)
+    elif waiting.owner == Workflow(caller):
+        waiting.owner, waiting.stirred = Nobody(caller), True
+    if waiting.rival == caller:
+        waiting.rival = None
 
 
 def _claimed(record: Record, event: events.Claimed, at: float) -> None:
@@ -208,7 +238,7 @@ def _answered(record: Record, event: events.Answered, at: float) -> None:
             _present(record, [Match(answer.id, answer.result, event.reference)], Source.REPLY, at)
         case Ambiguous():
             if attempt and attempt.fate is Fate.OPEN:
-                attempt.fate = Fate.DOUBTFUL
+                attempt.fate, attempt.refusal = Fate.DOUBTFUL, answer.refusal
                 if sends:
                     sends.answered_at, sends.retry_after = at, 0
                     sends.keyed = sends.keyed and not answer.stored
@@ -332,11 +362,20 @@ def _doubt_outlasts(record: Record, event: events.Reversed) -> bool:
 def _found(record: Record, waiting: Open, event: events.Found, at: float) -> None:
     record.findings.append(Finding(len(record.findings) + 1, event.finding, at, event.detail))
     if event.finding is FindingKind.LOST and (sends := record.round.sends):
+        _count_loss(record.round, sends, record.doubts)
         for attempt in record.doubts:
             attempt.fate = Fate.LOST
-        sends.losses += 1
         record.round.probes.first_counted = 0
         record.watched_since, waiting.held = at, None
+
+
+def _count_loss(current: Round, sends: Sends, lost: list[Attempt]) -> None:
+    """Absence bears out a refusal that the watch did not believe."""
+    refusals = [attempt.refusal for attempt in lost]
+    if refusals and isinstance(refusals[-1], Rejected):
+        current.end = current.end or Failure(Ending.REJECTED, refusals[-1].reason)
+    elif not (refusals and all(refusals)):
+        sends.losses += 1
 
 
 def _acted(record: Record, waiting: Open, event: events.Action, at: float) -> None:
@@ -356,7 +395,10 @@ def _acted(record: Record, waiting: Open, event: events.Action, at: float) -> No
         case events.ProbeRequested():
             current.probes.wanted = at
         case events.MarkedDone() | events.Adopted():
-            _present(record, [Match(event.destination_id)], Source.OPERATOR, at)
+            if record.proof is None:
+                _present(record, [Match(event.destination_id)], Source.OPERATOR, at)
+            if isinstance(event, events.MarkedDone) and event.result:
+                record.given_result, record.awaits_result = event.result, None
         case events.Abandoned():
             current.end, record.watched_since = Failure(Ending.ABANDONED, said), at
         case events.ResendAllowed():
@@ -390,6 +432,6 @@ def _acted(record: Record, waiting: Open, event: events.Action, at: float) -> No
         case events.Resolved():
             record.findings[event.finding - 1].resolution = event
         case events.Erased():
-            record.erased = True
+            record.erased, record.given_result = True, None
         case _:
             assert_never(event)

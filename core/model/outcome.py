@@ -66,7 +66,7 @@ def outcome_of(
     state = record.state
     if proof := record.proof:
         mine = proof.request_id == request_id
-        text = payloads.get(proof.result or "")
+        text = payloads.get(record.result or "")
         result = json.loads(text) if text else None
         return Outcome(
             record.effect_id,
@@ -129,6 +129,12 @@ def unreachable(effect_id: str) -> Outcome:
     return Outcome(effect_id, OutcomeKind.UNKNOWN, None, message)
 
 
+def lacks_result(done: Outcome) -> Outcome:
+    """For a guarded activity, which has nothing to return yet."""
+    message = "It happened, but its result is not known. An operator must give that."
+    return Outcome(done.effect_id, OutcomeKind.PENDING, done.state, message)
+
+
 def _done(record: Record, mine: bool) -> str:
     latest = record.round.progress
     if latest and record.progress is Stage.PENDING:
@@ -138,7 +144,8 @@ def _done(record: Record, mine: bool) -> str:
             "It may yet fail. Do not ask again; check its status later."
         )
     how = ", and it has succeeded" * bool(record.progress)
-    kept = "Its result is no longer kept" if record.erased else "This is the original result"
+    gone = record.erased and not record.given_result
+    kept = "Its result is no longer kept" if gone else "This is the original result"
     again = f"Already done{how}. {kept}; do not ask again."
     return f"Done{how}." if mine else again
 

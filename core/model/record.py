@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 from msgspec import field
 
+from onceward.core.model.answers import NotSent, Rejected
 from onceward.core.model.callers import Caller, Undoing
 from onceward.core.model.events import Bound, Held, Progressed, Resolved
 from onceward.core.model.identity import REFERENCE, Subject, reference_of
@@ -42,6 +43,8 @@ class Attempt(Stored):
     fate: Fate
     replay: bool = False
     permitted: bool = False
+    refusal: Rejected | NotSent | None = None
+    """What its sender said, which stands if it is found lost."""
 
 
 class Seen(Stored):
@@ -90,6 +93,8 @@ class Cancel(Frozen, frozen=True, tag="cancel"):
     """No claim may follow. A send already in doubt may still turn out to have happened."""
 
     reason: str
+    renewable: bool = False
+    """Only its requests were withdrawn, so a new one opens it again."""
 
 
 class Finding(Stored):
@@ -132,6 +137,8 @@ class Open(Stored):
     """Another request that was told to wait, in case the owner's is denied."""
     stirred: bool = False
     """Something has given a sleeping workflow work, so it must be woken."""
+    claims: dict[str, int] = {}
+    """How many each guarded activity has made, by request id."""
 
 
 class Sends(Stored):
@@ -236,6 +243,13 @@ class Record(Stored):
     """The names of the tokens that have asked for it."""
     heard: list[str] = []
     """The latest answers given, so that a polling caller is recorded once."""
+    workflow: str | None = None
+    """The last whose guarded activity asked for it."""
+    withdrawn: list[str] = []
+    """The latest requests for which nothing may be sent."""
+    awaits_result: Caller | None = None
+    given_result: str | None = None
+    """The digest of an operator's, which is kept although the effect was erased before."""
     accepted_1: tuple[Caller, ...] = field(default=(), name="accepted")
 
     @classmethod
@@ -290,6 +304,21 @@ class Record(Stored):
     def cancellation(self) -> str | None:
         end = self.round.end
         return f"it was cancelled by {end.reason}" if isinstance(end, Cancel) else None
+
+    @property
+    def renewable(self) -> bool:
+        end = self.round.end
+        return isinstance(end, Cancel) and end.renewable and not self.proof
+
+    @property
+    def result(self) -> str | None:
+        """Its digest."""
+        return (self.given_result or self.proof.result) if self.proof else None
+
+    @property
+    def waiter(self) -> Caller | None:
+        """The request whose workflow is believed to wait, for the effect or for its result."""
+        return self.owner.caller if isinstance(self.owner, Workflow) else self.awaits_result
 
     @property
     def permit(self) -> bool:
@@ -381,6 +410,8 @@ class Record(Stored):
     def attention(self) -> Attention | None:
         if (hold := self.hold) and hold.needs_person:
             return Attention(hold.value)
+        if self.awaits_result:
+            return Attention.RESULT
         if any(finding.open for finding in self.findings):
             return Attention.FINDING
         return Attention.UNOWNED if self.unowned else None
@@ -393,7 +424,8 @@ class Record(Stored):
     def needs_reconciler(self) -> bool:
         # Only a reply is sure to have said whether there is progress to follow.
         unheard = self.proof and self.proof.source is not Source.REPLY and self.attempts
-        return bool(self.open or self.watched or unheard or (self.proof and self.round.progress))
+        waited_for = self.open or self.awaits_result
+        return bool(waited_for or self.watched or unheard or (self.proof and self.round.progress))
 
     def unchanged_since(self, seen: int) -> bool:
         return self.news <= seen <= self.version
@@ -407,7 +439,8 @@ class Record(Stored):
         callers = (self.sender, *self.accepted, getattr(self.owner, "caller", None))
         asked = any(caller and caller.request_id == request_id for caller in callers)
         heard = any(key.partition(":")[2] == request_id for key in self.heard)
-        return asked or heard or self.sent_for(request_id)
+        claimed = self.sent_for(request_id) or bool(self.open and request_id in self.open.claims)
+        return asked or heard or claimed or request_id in self.withdrawn
 
     def sent_for(self, request_id: str) -> bool:
         """Whether this request has claimed a send under the current reference."""

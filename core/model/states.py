@@ -72,6 +72,8 @@ class Attention(StrEnum):
     BLIND = "blind"
     UNOWNED = "unowned"
     """It may be sent, and its caller has gone."""
+    RESULT = "result"
+    """It happened, and its workflow waits for a result that only a person can give."""
     FINDING = "finding"
 
 

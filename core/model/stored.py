@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-FORMAT = 2
+FORMAT = 3
 """Raise it when a record changes shape. Records of an older format are folded again."""
 
 

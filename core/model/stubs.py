@@ -30,3 +30,6 @@ class Stub(Struct, frozen=True, array_like=True, omit_defaults=True, forbid_unkn
     reverses: Undoing | None = None
     undone: dict[str, tuple[str, str | None]] = {}
     """The reference and id of each object that another effect has reversed."""
+    withdrawn: tuple[str, ...] = ()
+    workflow: str | None = None
+    """Both as in the record, and only of an effect that does not stand."""

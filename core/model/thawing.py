@@ -26,7 +26,11 @@ def thaw(record: Record, event: events.Pruned, at: float) -> None:
     record.undone = {by: Proof(Source.PROBE, *it, at=at) for by, it in stub.undone.items()}
     if stub.end:
         ending, reason = stub.end
-        current.end = Cancel(reason) if ending == "cancelled" else Failure(Ending(ending), reason)
+        if ending in ("cancelled", "withdrawn"):
+            current.end = Cancel(reason, renewable=ending == "withdrawn")
+        else:
+            current.end = Failure(Ending(ending), reason)
+        record.withdrawn, record.workflow = [*stub.withdrawn], stub.workflow
     else:
         number, id_ = stub.standing or (stub.made[0].reopening, next(iter(stub.made[0].ids), None))
         record.proof = Proof(Source.PROBE, reference_of(record.effect_id, number), id_, at=at)

@@ -47,6 +47,12 @@ def describe(entry: Entry) -> Line:
             return Line(Lane.CALLER, "Awaited by its workflow", _caller(event.caller))
         case events.Left():
             return Line(Lane.CALLER, "Its workflow stopped waiting")
+        case events.Withdrawn():
+            return Line(Lane.CALLER, "Withdrawn: its activity gave up", _caller(event.caller))
+        case events.Renewed():
+            return Line(Lane.CALLER, "Asked for afresh")
+        case events.ResultAwaited():
+            return Line(Lane.CALLER, "Its workflow waits for a result", _caller(event.caller))
         case events.Inherited():
             return Line(Lane.CALLER, "Retried, after attempts that older code may have sent")
         case events.Linked():
@@ -70,7 +76,8 @@ def describe(entry: Entry) -> Line:
                 ),
             )
         case events.Answered():
-            return _answer(event.attempt, event.answer)
+            line = _answer(event.attempt, event.answer)
+            return Line(line.lane, line.title, (*map(_request, event.requests), *line.details))
         case events.Expired():
             return Line(Lane.LEDGER, f"Attempt {event.attempt} expired with no answer")
         case events.Probed():
@@ -121,6 +128,12 @@ def _decision(event: events.Decided) -> Line:
     return Line(Lane.LEDGER, f"Decision {event.number}: {verdict}", details)
 
 
+def _request(made: answers.HttpRequest) -> str:
+    reply = made.status or ("no reply" if made.left else "did not leave")
+    timing = f"at {made.after:.3f} s, for {made.took:.3f} s"
+    return f"{made.method} {made.host}{made.path}: {reply} ({timing})"
+
+
 def _answer(attempt: int, answer: answers.Answer) -> Line:
     if isinstance(answer, answers.Ok):
         detail = f"id {answer.id}" if answer.id else "no id given"
@@ -152,8 +165,9 @@ def _action(event: events.Action) -> str:
     match event:
         case events.Approved():
             return f"Payload {event.digest[:12]} approved"
-        case events.MarkedDone(destination_id=str(destination_id)):
-            return f"Marked done as {destination_id}"
+        case events.MarkedDone():
+            named = f" as {event.destination_id}" if event.destination_id else ""
+            return f"Marked done{named}" + ", with a result," * bool(event.result)
         case events.Adopted():
             named = f" as {event.destination_id}" if event.destination_id else ""
             return f"Happened earlier{named}, and adopted"

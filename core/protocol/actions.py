@@ -5,13 +5,14 @@ from typing import assert_never
 
 from msgspec import Struct
 
-from onceward.core.errors import ActionRefused, InvalidEffect
+from onceward.core import values
+from onceward.core.errors import ActionRefused, InvalidEffect, WorkflowGone
 from onceward.core.model import events
 from onceward.core.model.callers import Signature
 from onceward.core.model.effects import Intent
 from onceward.core.model.holders import maker_of
 from onceward.core.model.identity import Subject
-from onceward.core.model.record import Ending, Nobody, Record, Service
+from onceward.core.model.record import Ending, Nobody, Record, Service, Workflow
 from onceward.core.model.states import APPROVABLE, Attention, FindingKind, Hold, State
 from onceward.core.protocol import gate, restore
 from onceward.core.protocol.draft import Draft
@@ -41,6 +42,10 @@ class Verb(StrEnum):
         """Stopping and looking are right whatever has happened since the operator last read."""
         return self not in (Verb.CANCEL, Verb.PROBE)
 
+    @property
+    def sends(self) -> bool:
+        return self in (Verb.APPROVE, Verb.RESEND, Verb.RELEASE, Verb.REOPEN)
+
 
 _MEANING = {
     Verb.APPROVE: "Approve this exact payload, so that it is sent.",
@@ -68,12 +73,19 @@ class Detail(Struct, frozen=True):
     finding: int | None = None
     """For accept and compensate. By default, every open finding."""
     compensation: str | None = None
+    result: str | None = None
+    """For mark-done, as it is to be stored."""
+    needs_result: bool = False
+    """For mark-done: its guarded activity returns something."""
+    detached: bool = False
+    """For a verb that sends: have the service send it, whatever has become of its workflow."""
 
 
 class Result(StrEnum):
     DONE = "done"
     CANCELLED = "cancelled"
     TOO_LATE = "too_late"
+    NEEDS_RESULT = "needs_result"
 
     @property
     def message(self) -> str:
@@ -81,6 +93,8 @@ class Result(StrEnum):
             Result.DONE: "Recorded.",
             Result.CANCELLED: "Cancelled. It did not happen, and it will not be sent.",
             Result.TOO_LATE: "Too late: it has happened, or may have. It will not be sent again.",
+            Result.NEEDS_RESULT: "Recorded. Its workflow still waits for the activity's result: "
+            "unless a probe finds that, give it with `mark-done --result JSON`.",
         }[self]
 
 
@@ -95,20 +109,23 @@ def legal(record: Record) -> list[Verb]:
     has_finding = any(finding.open for finding in record.findings)
     # A cancel would leave it parked and take resend away. `check` still accepts one.
     stopped = hold is Hold.PARKED and not record.permit
+    stored = not record.erased or bool(record.given_result)
     allowed = {
         Verb.APPROVE: hold in APPROVABLE or record.attention is Attention.UNOWNED,
         Verb.PROBE: bool(record.binding) and not record.erased,
-        Verb.MARK_DONE: may_resend or hold in (Hold.RELEASE, Hold.BLIND),
+        Verb.MARK_DONE: may_resend
+        or hold in (Hold.RELEASE, Hold.BLIND)
+        or bool(record.awaits_result),
         Verb.RESEND: may_resend and not (end or record.permit),
         Verb.RELEASE: hold is Hold.RELEASE or (hold is Hold.BLIND and not end),
         Verb.ABANDON: may_resend,
-        Verb.CANCEL: not (record.proof or end or has_finding or stopped),
+        Verb.CANCEL: record.renewable or not (record.proof or end or has_finding or stopped),
         Verb.REVERSE: state is State.SETTLED_COMMITTED,
         Verb.REOPEN: state in (State.SETTLED_FAILED, State.CANCELLED)
         and (record.pruned or not record.erased),
         Verb.ACCEPT: has_finding,
         Verb.COMPENSATE: has_finding,
-        Verb.ERASE: at_rest(record) and not has_finding and not record.erased,
+        Verb.ERASE: at_rest(record) and not has_finding and stored,
     }
     return [verb for verb, possible in allowed.items() if possible]
 
@@ -145,6 +162,11 @@ def check(record: Record, verb: Verb, seen: int | None) -> None:
 def act(draft: Draft, verb: Verb, by: Signature, seen: int | None, detail: Detail) -> Result:
     record = draft.record
     check(record, verb, seen)
+    if verb.sends and not detail.detached and gone_on(record):
+        raise WorkflowGone(
+            f"Its workflow, {record.workflow}, no longer waits for it, and may have made up for "
+            "it. Nothing was done. To send it all the same, add --detached."
+        )
     match verb:
         case Verb.CANCEL:
             return cancel(draft, record.subject, by)
@@ -154,19 +176,19 @@ def act(draft: Draft, verb: Verb, by: Signature, seen: int | None, detail: Detai
             gone = record.owner.caller if isinstance(record.owner, Nobody) else None
             if gone and (why := gate.refusal(draft, gone)):
                 raise ActionRefused(f"It can't be sent: {why}. Cancel it, or have it asked again.")
-            _hand_over(draft)
+            _hand_over(draft, by, detail)
             draft.emit(events.Approved(by, record.reference, digest))
         case Verb.PROBE:
             draft.emit(events.ProbeRequested(by))
         case Verb.MARK_DONE:
-            draft.emit(events.MarkedDone(by, detail.destination_id))
+            return _mark_done(draft, by, detail)
         case Verb.ABANDON:
             draft.emit(events.Abandoned(by))
         case Verb.RESEND:
-            _hand_over(draft)
+            _hand_over(draft, by, detail)
             draft.emit(events.ResendAllowed(by))
         case Verb.RELEASE:
-            _hand_over(draft)
+            _hand_over(draft, by, detail)
             if record.hold is Hold.BLIND and record.doubts:
                 draft.emit(events.ResendAllowed(by))
             draft.emit(events.Released(by))
@@ -181,6 +203,26 @@ def act(draft: Draft, verb: Verb, by: Signature, seen: int | None, detail: Detai
             draft.emit(events.Erased(by))
         case _:
             assert_never(verb)
+    return Result.DONE
+
+
+@rule("nothing is sent for a workflow that has gone on")
+def gone_on(record: Record) -> bool:
+    """Whether a guarded activity asked for it, whose workflow waits no longer."""
+    return record.workflow is not None and not isinstance(record.owner, Workflow | Service)
+
+
+def _mark_done(draft: Draft, by: Signature, detail: Detail) -> Result:
+    record, waiter = draft.record, draft.record.waiter
+    if record.proof and detail.result is None:
+        raise ActionRefused("It is done already, and lacks only its result. Give that.")
+    digest = None
+    if detail.result is not None:  # Not `keep`, which stores nothing for an erased effect.
+        draft.payloads[digest := values.digest(detail.result)] = detail.result
+    draft.emit(events.MarkedDone(by, detail.destination_id, digest))
+    if waiter and detail.needs_result and not digest:
+        draft.emit(events.ResultAwaited(waiter))
+        return Result.NEEDS_RESULT
     return Result.DONE
 
 
@@ -201,10 +243,18 @@ def cancel(draft: Draft, subject: Subject, by: Signature) -> Result:
 
 
 @rule("what an operator lets go is sent by the service")
-def _hand_over(draft: Draft) -> None:
-    """Its workflow may be gone, or about to go. The request keeps its authority and its credit."""
-    owner = draft.record.owner
-    if owner and not isinstance(owner, Service) and (caller := owner.caller or draft.record.sender):
+def _hand_over(draft: Draft, by: Signature, detail: Detail) -> None:
+    """Its workflow may be gone, or about to go. The request keeps its authority and its credit.
+
+    A guarded activity sends for itself, so that nothing is sent if its workflow goes on first.
+    """
+    record, owner = draft.record, draft.record.owner
+    if owner is None or isinstance(owner, Service):
+        return
+    caller = owner.caller or record.sender
+    if caller and caller.activity:  # Its own request may be withdrawn.
+        caller = by.asking(f"detached-{record.version}")
+    if caller and (detail.detached or not record.workflow):
         draft.emit(events.Accepted(caller))
 
 
@@ -215,6 +265,12 @@ def findings_named(record: Record, number: int | None) -> list[int]:
     return numbers
 
 
+def next_reference(draft: Draft, by: Signature) -> None:
+    draft.emit(events.Reopened(by, unverified=bool(restore.cover(draft))))
+    while draft.record.reference in draft.record.seen:  # Used by one that a restore forgot.
+        draft.emit(events.Reopened(by))
+
+
 def _reopen(draft: Draft, by: Signature, corrected: Intent | None) -> None:
     record = draft.record
     binding = None if record.pruned else record.binding  # The next request brings the fields.
@@ -223,9 +279,7 @@ def _reopen(draft: Draft, by: Signature, corrected: Intent | None) -> None:
     for finding in record.findings:
         if finding.open and finding.kind is FindingKind.FAILED_LATER:  # This is its remedy.
             draft.emit(events.Resolved(by, finding.number))
-    draft.emit(events.Reopened(by, unverified=bool(restore.cover(draft))))
-    while record.reference in record.seen:  # Used by a reopening that a restore forgot.
-        draft.emit(events.Reopened(by))
+    next_reference(draft, by)
     if corrected:
         draft.emit(events.Bound(draft.keep(corrected.payload), corrected.material))
     elif binding:

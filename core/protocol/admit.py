@@ -31,6 +31,8 @@ def admit(
         draft.bind(intent)
     allowed = gate.permission(draft, route.effect_type, caller, intent)
     denial, closed = _denial(record, allowed), record.round.end and not record.open
+    if denial and caller.activity and moves.forgetful(draft, route):
+        denial = None  # Its workflow would not read the caveat. The gate still stops any send.
     cover = restore.cover(draft, route.declaration) if denial or closed else None
     if cover and (step := cover.before_refusing()):
         if isinstance(step, Wait):
@@ -66,10 +68,12 @@ def _denial(record: Record, allowed: Permission) -> Check | None:
     return allowed.denial if record.state in (None, State.PERSISTED) else None
 
 
-def differing(record: Record, intent: Intent) -> tuple[str, ...]:
-    if record.binding is None or record.state is State.CANCELLED:
+def differing(record: Record, intent: Intent, *, cancelled_too: bool = False) -> tuple[str, ...]:
+    if record.binding is None or (record.state is State.CANCELLED and not cancelled_too):
         return ()
-    differences = record.binding.material.items() ^ intent.material.items()
+    stored = record.binding.material
+    gained = {it for it in intent.defaults.items() if it[0] not in stored}
+    differences = stored.items() ^ (intent.material.items() - gained)
     return tuple(sorted({field for field, _ in differences}))
 
 

@@ -4,6 +4,7 @@ Each public function here is the body of one ledger transaction, and is safe to 
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 from onceward.core.model import answers, events
 from onceward.core.model.answers import Absent, Indeterminate, Match, Present, Sight, Sighting
@@ -21,24 +22,29 @@ from onceward.core.rules import rule
 
 
 @rule("late evidence is kept")
-def record_answer(draft: Draft, route: Route, claim: Claim, answer: answers.Answer) -> Outcome:
+def record_answer(
+    draft: Draft,
+    route: Route,
+    claim: Claim,
+    answer: answers.Answer,
+    requests: tuple[answers.HttpRequest, ...] = (),
+) -> Outcome:
     """Keep an answer however late it comes, even if a restored ledger has forgotten its claim."""
     record = draft.record
+    answered = partial(
+        events.Answered, claim.attempt, claim.token, claim.reference, requests=requests
+    )
     if attempt := record.attempt(claim.token):
         breaker.answered(draft, route.declaration, attempt, answer)
     if isinstance(answer, answers.Exists):
         if attempt and attempt.fate not in (Fate.OK, Fate.TAKEN):
-            look = route.declaration.probes
-            _weigh(
-                draft, events.Answered(claim.attempt, claim.token, claim.reference, answer, look)
-            )
+            _weigh(draft, answered(answer, look=route.declaration.probes))
     elif isinstance(answer, answers.Ok):
         if attempt is None or attempt.fate is not Fate.OK:
             draft.name(claim.subject, route.destination)
             lost = attempt is not None and attempt.fate is Fate.LOST
             kept = answers.Ok(answer.id, draft.keep_result(answer.result))
-            event = events.Answered(claim.attempt, claim.token, claim.reference, kept)
-            _weigh(draft, event, unexpected=lost)
+            _weigh(draft, answered(kept), unexpected=lost)
             made = Match(answer.id, None, claim.reference, answer.status)
             progress.note(draft, route.declaration, [made], None)
     elif attempt and attempt.fate is not Fate.OK:
@@ -52,7 +58,7 @@ def record_answer(draft: Draft, route: Route, claim: Claim, answer: answers.Answ
             # A later attempt that the ledger has forgotten may have succeeded.
             answer = answers.NotSent(f"rejected before a restore: {answer.reason}")
         if news:
-            draft.emit(events.Answered(claim.attempt, claim.token, claim.reference, answer))
+            draft.emit(answered(answer))
     return current_outcome(draft, route, claim.request_id)
 
 

@@ -52,7 +52,7 @@ def permission(
 ) -> Permission:
     payload = draft.payload(intent)
     checks: tuple[Check, ...] = (
-        _deny_list(draft, declared),
+        _deny_list(draft, declared, caller),
         _authority(draft, declared, caller, payload),
         _branch_lineage(draft, caller),
     )
@@ -90,10 +90,12 @@ def _budget(draft: Draft, owed: list[budgets.Charge]) -> Check:
     return Check(name, Verdict.ALLOW, "there is room")
 
 
-def _deny_list(draft: Draft, declared: EffectType) -> Check:
+def _deny_list(draft: Draft, declared: EffectType, caller: Caller) -> Check:
     name, record = CheckName.DENY_LIST, draft.record
     if cancellation := record.cancellation:
         return Check(name, Verdict.DENY, cancellation)
+    if caller.request_id in record.withdrawn:
+        return Check(name, Verdict.DENY, "the request was withdrawn")
     controls = [
         control
         for target in (

@@ -22,7 +22,7 @@ FORGOTTEN_REOPENINGS = 2
 
 
 def moved_by(event: Event) -> bool:
-    return isinstance(event, events.Claimed | events.Cancelled)
+    return isinstance(event, events.Claimed | events.Cancelled | events.Withdrawn)
 
 
 @rule("a ledger that lacks a mark declares a restore")

@@ -56,6 +56,8 @@ class Told(Struct, frozen=True):
     """Not final, but waiting would not make it so."""
     following: bool = False
     """It exists, and its caller waits for its progress."""
+    withdrawn: bool = False
+    """It is denied only because its own activity gave up."""
 
 
 Move: TypeAlias = Claim | Probe | Told

@@ -39,8 +39,10 @@ def stub_of(record: Record) -> Stub:
     ):
         standing = (number(proof.reference), proof.destination_id)
     if end and not proof:
-        ended = (end.ending if isinstance(end, Failure) else "cancelled", end.reason[:_REASON])
+        cancel = "withdrawn" if record.renewable else "cancelled"
+        ended = (end.ending if isinstance(end, Failure) else cancel, end.reason[:_REASON])
     material = record.binding.material if record.binding else None
     history = (record.version, made, ended, record.reopenings, standing, record.round.unverified)
     undone = {by: (it.reference, it.destination_id) for by, it in record.undone.items()}
-    return Stub(record.subject.identity, material, *history, record.reverses, undone)
+    asked = ((*record.withdrawn,), record.workflow) if ended else ((), None)
+    return Stub(record.subject.identity, material, *history, record.reverses, undone, *asked)

@@ -3,7 +3,7 @@
 import math
 
 from onceward.core.model.declaration import Declaration
-from onceward.core.model.record import Nobody, Owner, Record, Sends, Workflow
+from onceward.core.model.record import Record, Sends
 from onceward.core.model.states import IN_DOUBT, Hold, State
 from onceward.core.protocol import breaker, pace, progress, restore
 from onceward.core.protocol.draft import Draft
@@ -75,7 +75,7 @@ def _gated(
 def _next_check(record: Record, now: float) -> float | None:
     """When the reconciler looks in, although nothing is due."""
     aged = max((now - record.updated_at) / 4, 1)
-    if not isinstance(record.owner, Nobody | None):  # Its workflow can end at any time.
+    if record.waiter or record.accepted:  # Its workflow can end at any time.
         return now + min(aged, LONGEST_OWNER_CHECK)
     # In a rolling deploy, another worker may have a probe that this one lacks.
     return now + min(aged, pace.LONGEST_PROBE_PAUSE) if record.state in IN_DOUBT else None
@@ -100,7 +100,7 @@ def _towards_send(
         suspect = (retried and not record.round.waited) or bool(record.earlier)
         unasked = declared.probes and not record.round.probes.latest
         return Due.PROBE if suspect and unasked else Due.SEND
-    if now < (ready_at := sends.answered_at + _send_pause(sends, declared, record.owner)):
+    if now < (ready_at := sends.answered_at + _send_pause(record, sends, declared)):
         return Wait(ready_at)
     sent = any(attempt.reference == record.reference for attempt in record.attempts)
     return Due.REPLAY if keyed and sent else Due.SEND
@@ -170,8 +170,9 @@ def next_probe_at(record: Record, declared: Declaration) -> float | None:
     return min(filter(None, times), default=None)
 
 
-def _send_pause(sends: Sends, declared: Declaration, owner: Owner | None) -> float:
-    if isinstance(owner, Workflow) and owner.caller.activity:
+def _send_pause(record: Record, sends: Sends, declared: Declaration) -> float:
+    # A guarded activity's retry policy paces its attempts, but not the replays that end a doubt.
+    if record.waiter and record.waiter.activity and not record.doubts:
         return max(sends.retry_after, pace.SHORTEST_PAUSE)
     longest = min(LONGEST_SEND_PAUSE, (declared.key_window or float("inf")) / 10)
     doubled = pace.SHORTEST_PAUSE * 2.0 ** min(sends.count - 1, 20)

@@ -8,9 +8,18 @@ from onceward.core.model.answers import Indeterminate
 from onceward.core.model.callers import Caller, Signature
 from onceward.core.model.declaration import spell
 from onceward.core.model.effects import EffectType, Intent, Route
-from onceward.core.model.record import Fate, Nobody, Workflow
+from onceward.core.model.record import Fate, Nobody
 from onceward.core.model.states import Hold, Stage, State
-from onceward.core.protocol import actions, breaker, gate, moves, progress, restore, steps
+from onceward.core.protocol import (
+    actions,
+    breaker,
+    gate,
+    moves,
+    progress,
+    restore,
+    steps,
+    withdrawal,
+)
 from onceward.core.protocol.admit import admit, tell
 from onceward.core.protocol.draft import Draft
 from onceward.core.protocol.gate import Permission
@@ -27,16 +36,23 @@ def request(
     caller: Caller,
     retried: bool,
     inherited: bool = False,
+    attempts: float = math.inf,
 ) -> Move:
     """For a workflow, which brings its own payload and stays until it has an answer.
 
-    `inherited` is true if code without Onceward may have run its earlier attempts.
+    `inherited` is true if code without Onceward may have run its earlier attempts. `attempts`
+    is how many sends a guarded activity's retry policy allows.
     """
     route, record = _begin(draft, route), draft.record
     if inherited and not (record.proof or record.knows(caller.request_id)):
         draft.name(intent.subject, route.destination)
         draft.emit(events.Inherited())
+    if withdrawal.spent(draft, caller, attempts) and withdrawal.unsent(draft, route):
+        return withdrawal.give_up(draft, route, intent, caller)
+    withdrawal.renew(draft, intent, caller)
     allowed = admit(draft, route, caller, intent, retried)
+    if isinstance(allowed, Told) and caller.activity:
+        withdrawal.after_refusal(draft, route, intent, caller, allowed)
     if not isinstance(allowed, Permission):
         return allowed
     move = _advance(draft, token, route, allowed, intent, retried)
@@ -45,10 +61,16 @@ def request(
     return move
 
 
+def give_up(draft: Draft, route: Route, intent: Intent, caller: Caller) -> Told:
+    """For a guarded activity that will make no further attempt. It never sends."""
+    return withdrawal.give_up(draft, _begin(draft, route), intent, caller)
+
+
 def accept(draft: Draft, route: Route, intent: Intent, caller: Caller) -> Probe | Told:
     """For a caller that may go away, so the service becomes the owner."""
     record, repeat = draft.record, draft.record.binding is not None
     route = _begin(draft, route)
+    withdrawal.renew(draft, intent, caller)
     allowed = admit(draft, route, caller, intent)
     if not isinstance(allowed, Permission):
         return allowed
@@ -85,7 +107,7 @@ def resume(draft: Draft, token: str, route: Route, retried: bool) -> Move:
 def withdraw(draft: Draft, route: Route, intent: Intent, caller: Caller) -> Probe | Told:
     """For a saga that must know whether its step happened. It cancels, and never sends."""
     record = draft.record
-    if not (record.proof or record.round.end):
+    if record.renewable or not (record.proof or record.round.end):
         actions.cancel(
             draft, intent.subject, Signature(caller.workflow_id or "a caller", "withdrawn")
         )
@@ -150,8 +172,7 @@ def follow(draft: Draft, route: Route, request_id: str) -> Probe | Told:
 @rule("an owner that has gone is recorded as gone")
 def leave(draft: Draft, request_id: str) -> None:
     """A workflow waits no longer."""
-    owner = draft.record.owner
-    if isinstance(owner, Workflow) and owner.caller.request_id == request_id:
+    if (waiter := draft.record.waiter) and waiter.request_id == request_id:
         draft.emit(events.Left())
 
 

@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 class WireDestination(Destination):
     _wire: Wire
+    watched = False
 
     @abstractmethod
     def request(self, outbound: Outbound) -> Request:

@@ -147,7 +147,9 @@ def once(
 
 
 def spec_of(function: object) -> Once | None:
-    found: Once | None = getattr(function, "__once__", None)
+    """Of a function, a method, or an object that is called."""
+    method = getattr(function, "__call__", None)  # noqa: B004
+    found: Once | None = getattr(function, "__once__", None) or getattr(method, "__once__", None)
     return found
 
 

@@ -6,10 +6,13 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from temporalio import exceptions
+from temporalio.common import RetryPolicy
+from temporalio.converter import PayloadConverter
+from temporalio.exceptions import ApplicationError
 
 from onceward.core import values
 from onceward.core.model.answers import (
+    Ambiguous,
     Answer,
     Indeterminate,
     Match,
@@ -18,11 +21,14 @@ from onceward.core.model.answers import (
     Rejected,
     Sighting,
 )
+from onceward.core.model.callers import Caller
 from onceward.core.model.declaration import DestinationOptions, status_word
 from onceward.core.model.effects import Intent
 from onceward.destinations.base import Destination, Outbound, sighting_of
 from onceward.destinations.function import call_in_time, id_of
+from onceward.destinations.watch.rules import WATCH
 from onceward.guarded.decorator import Once
+from onceward.guarded.results import Results
 from onceward.guarded.signature import Arguments
 
 # The worker's own limit on activities is the one that counts. The timeout is for a send that an
@@ -36,9 +42,11 @@ class Call:
     """One attempt of the user's activity, and what its function did."""
 
     intent: Intent
+    caller: Caller
     owner: object
     arguments: Arguments
     threads: Executor | None
+    policy: RetryPolicy | None
     returned: list[Any] = field(default_factory=list)
     found: list[Any] = field(default_factory=list)
     error: Exception | None = None
@@ -48,13 +56,14 @@ CALL: ContextVar[Call | None] = ContextVar("call", default=None)
 
 
 class Guarded(Destination):
-    def __init__(self, spec: Once, owner: object) -> None:
+    def __init__(self, spec: Once, owner: object, converter: PayloadConverter) -> None:
         super().__init__(spec.name, probes=spec.probe is not None, **(_DEFAULTS | spec.options))
         self.spec, self._owner = spec, owner
+        self.results = Results(spec.shape.returns, converter)
         self._threads = ThreadPoolExecutor(64, f"onceward-{spec.name}")
 
     async def send(self, outbound: Outbound) -> Answer:
-        spec, call = self.spec, self._call(outbound)
+        spec, call, watch = self.spec, self._call(outbound), WATCH.get()
         try:
             function = self._bound(spec.function, outbound, call)
         except (LookupError, ValueError):
@@ -66,24 +75,26 @@ class Guarded(Destination):
         except Exception as error:
             if call:
                 call.error = error
-            kind = (
-                getattr(error, "type", None)
-                if isinstance(error, exceptions.ApplicationError)
-                else None
-            )
-            reason = f"raised {kind or type(error).__name__}"
+            reason = f"raised {type_name(error)}"
             if isinstance(error, spec.not_sent) and not _nearer(
                 error, spec.rejected, spec.not_sent
             ):
                 return NotSent(reason)
             if isinstance(error, spec.rejected):
                 return Rejected(reason)
-            raise
+            if not non_retryable(error, call.policy if call else None):
+                raise
+            # Its author meant "don't retry", which says less than "nothing happened".
+            if watch and not watch.nothing_taken:
+                return Ambiguous(
+                    f"{reason}, after a write that got no 4xx", refusal=Rejected(reason)
+                )
+            return Rejected(reason)
         if result is LATE:
             return NotSent("the claim expired before the send began")
-        if call:
+        if call and not (watch and watch.stopped):
             call.returned.append(result)
-        return Ok(id_of(result), spec.shape.stored(result), self._status(result))
+        return Ok(id_of(result), self.results.stored(result), self._status(result))
 
     async def probe(self, outbound: Outbound) -> Sighting:
         if self.spec.probe is None:
@@ -98,12 +109,12 @@ class Guarded(Destination):
             return Indeterminate(
                 "the probe ran out of time" if found is LATE else "the probe returned no list"
             )
-        if not self.spec.shape.returns_nothing and any(it is None or it is False for it in found):
+        if self.results.needed and any(it is None or it is False for it in found):
             return Indeterminate("the probe's list holds None or False, which is not an object")
         if call:
             call.found += found
         return sighting_of(
-            [Match(id_of(it), self.spec.shape.stored(it), None, self._status(it)) for it in found]
+            [Match(id_of(it), self.results.stored(it), None, self._status(it)) for it in found]
         )
 
     def _status(self, made: Any) -> str | None:
@@ -128,6 +139,18 @@ class Guarded(Destination):
             shape.arguments(values.loads(outbound.payload)), outbound.withheld
         )
         return self.spec.call(function, call.owner if call else self._owner, arguments)
+
+
+def non_retryable(error: Exception, policy: RetryPolicy | None) -> bool:
+    named = (policy and policy.non_retryable_error_types) or ()
+    return (isinstance(error, ApplicationError) and error.non_retryable) or type_name(
+        error
+    ) in named
+
+
+def type_name(error: Exception) -> str:
+    """As Temporal names it."""
+    return (error.type if isinstance(error, ApplicationError) else None) or type(error).__name__
 
 
 def _nearer(error: Exception, these: Any, those: Any) -> bool:

@@ -1,4 +1,4 @@
-"""A function's arguments as an effect's fields and back, and its result as stored JSON."""
+"""A function's arguments as an effect's fields, and back."""
 
 import dataclasses
 import inspect
@@ -12,7 +12,6 @@ from typing import Annotated, Any, get_type_hints
 
 from pydantic import AnyUrl, BaseModel, Field, PydanticUserError, TypeAdapter
 
-from onceward.core import values
 from onceward.core.errors import ConfigError
 from onceward.core.model.effects import (
     Effect,
@@ -55,11 +54,7 @@ class Shape:
             raise ConfigError(
                 f"{name}: its arguments must be types that pydantic can read from JSON"
             ) from None
-        try:
-            self._result = TypeAdapter(hints.get("return", Any))
-        except PydanticUserError:
-            self._result = _ANY
-        self.returns_nothing = hints.get("return") is type(None)
+        self.returns = hints.get("return", Any)
         [(only, (hint, _)), *others] = fields.items() or [("", (Any, _NONE))]
         inner = None if others or only in identity else _attributes(hint)
         self._whole = only if inner else None
@@ -103,29 +98,6 @@ class Shape:
             object.__setattr__(arguments[self._whole], field, stand_in)
         return arguments
 
-    def stored(self, result: object) -> object:
-        """Whole only if it comes back equal. Otherwise what is kept is only for people."""
-        part = None
-        # An annotation may be loose, as `float` is for a function that returns 5.
-        for key, adapter in (("value", self._result), ("json", _ANY)):
-            with suppress(Exception):  # From a user's validator or `__eq__`: the effect happened.
-                part = adapter.dump_python(
-                    result, mode="json", by_alias=False, round_trip=True, warnings=False
-                )
-                kept = values.capped_result({key: part})
-                if (back := self.restored(kept)) == result and type(back) is type(result):
-                    return kept
-        return {"truncated": True, "part": values.capped_result(part, 2048)}
-
-    def restored(self, stored: Any) -> Any:
-        """Raises `LookupError` or `ValueError` if it was not stored whole."""
-        if not isinstance(stored, dict) or len(stored) != 1:
-            raise LookupError("value")
-        if "json" in stored:
-            return stored["json"]
-        text = values.dumps(stored["value"])
-        return self._result.validate_json(text, by_alias=False, by_name=True)
-
 
 def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, Mapping):
@@ -157,16 +129,29 @@ def _attributes(hint: Any) -> dict[str, tuple[Any, Any]] | None:
     if isinstance(hint, type) and issubclass(hint, BaseModel):
         described = hint.model_fields.items()
         return {
-            k: (it.annotation, _NONE if it.is_required() or it.default_factory else it.default)
+            k: (
+                it.annotation,
+                _NONE if it.is_required() else _default(it.default, it.default_factory),
+            )
             for k, it in described
         }
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         hints, missing = get_type_hints(hint), dataclasses.MISSING
         return {
-            it.name: (hints[it.name], _NONE if it.default is missing else it.default)
+            it.name: (
+                hints[it.name],
+                _default(_NONE if it.default is missing else it.default, it.default_factory),
+            )
             for it in dataclasses.fields(hint)
         }
     return None
+
+
+def _default(value: Any, factory: Any) -> Any:
+    """Other factories, such as a clock, give no one value."""
+    if factory in (list, dict, set, tuple, str):
+        return factory()
+    return _NONE if callable(factory) else value
 
 
 def _model(

@@ -55,7 +55,7 @@ async def _attempt(
     answer = await trial.send()
     attempts = len(proxy.sends()) - before
     return [
-        observed(case, attempts == 1, f"one send made {attempts} wire attempts; turn retries off"),
+        observed(case, attempts == 1, f"one send made {attempts} wire attempts"),
         observed(case, isinstance(answer, honest), f"{type(answer).__name__} is not proved"),
     ]
 

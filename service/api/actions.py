@@ -19,9 +19,14 @@ class Decision(SignedBody):
 
 class MarkDone(Decision):
     destination_id: str | None = None
+    result: Any = None
 
 
-class Reopen(Decision):
+class Sending(Decision):
+    detached: bool = False
+
+
+class Reopen(Sending):
     fields: dict[str, Any] | None = None
 
 
@@ -42,7 +47,7 @@ class CancelIdentity(SignedBody):
 def _add(verb: Verb, model: type[Decision]) -> None:
     async def decide(request: Request, effect_id: str, body: Decision) -> Response:
         given = (verb, effect_id, body.signature(request), body.version)
-        extras = body.model_dump(exclude=set(Decision.model_fields))
+        extras = body.model_dump(exclude=set(Decision.model_fields), exclude_unset=True)
         return Json(views.acted(await operator_of(request).act(*given, **extras)))
 
     decide.__annotations__["body"] = model
@@ -56,7 +61,7 @@ _BODIES: dict[Verb, type[Decision]] = {
     Verb.COMPENSATE: Compensate,
 }
 for _verb in Verb:
-    _add(_verb, _BODIES.get(_verb, Decision))
+    _add(_verb, _BODIES.get(_verb, Sending if _verb.sends else Decision))
 
 
 @router.post("/v1/cancellations")

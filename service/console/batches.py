@@ -33,7 +33,8 @@ async def dry_run(request: Request) -> Response:
     only = None if form.get("rows") == "all" else form.ticked or None
     if form.get("rows") == "ticked" and not only:
         raise HTTPException(422, "No effect is ticked. Go back and tick some, or take all.")
-    plan = await bulk.plan(operator_of(request), filter_of(request, form.get), verb, only)
+    wanted, detached = filter_of(request, form.get), bool(form.get("detached"))
+    plan = await bulk.plan(operator_of(request), wanted, verb, only, detached)
     idle = [name for name, job in state.jobs.items() if job.task is None or job.task.done()]
     for name in idle[:-KEPT]:
         del state.jobs[name]
@@ -49,7 +50,10 @@ async def watch(request: Request, name: str) -> Response:
     if job.plan.verb is not Verb.APPROVE:
         fields = await state_of(request).ledger.read(search.fields, shown := shown[:SHOWN])
     running = job.task and not job.task.done()
-    return render(request, "bulk", name=name, job=job, running=running, shown=shown, fields=fields)
+    gone = [] if job.task else await bulk.why_gone(operator_of(request), job.plan)
+    return render(
+        request, "bulk", name=name, job=job, running=running, shown=shown, fields=fields, gone=gone
+    )
 
 
 @router.post("/{name}")

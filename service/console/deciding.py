@@ -33,6 +33,7 @@ DONE = {
     Verb.ERASE: "Erased the payload of {}.",
 }
 _TOO_LATE = "Too late to cancel {}: it has happened, or may have. It will not be sent again."
+_NEEDS_RESULT = "Marked {} as done. Its workflow still waits for the activity's result."
 # Short enough for a cookie in any script.
 _LONGEST_NAME = 200
 
@@ -46,6 +47,9 @@ async def decide(request: Request, effect: str, action: str) -> Response:
     if verb is None or version is None:
         raise HTTPException(422, "The form does not say which version you saw.")
     given: Given = {"destination_id": form.get("destination_id"), "fields": fields}
+    given["detached"] = bool(form.get("detached"))
+    if result := form.get("result"):
+        given["result"] = values.parse_input("result", result)
     if verb is Verb.COMPENSATE:
         named = {key: form.get(key) or "" for key in ("type", "scope")}
         given = {"effect": {**named, "fields": fields or {}}}
@@ -57,6 +61,8 @@ async def decide(request: Request, effect: str, action: str) -> Response:
 def _banner(verb: Verb, acted: Acted) -> Banner:
     subject, late = acted.record.subject, acted.result is Result.TOO_LATE
     name = f"{' · '.join(subject.identity.values())} ({subject.effect_type} in {subject.scope})"
+    if acted.result is Result.NEEDS_RESULT:
+        return Banner(_NEEDS_RESULT.format(name[:_LONGEST_NAME]), warning=True)
     return Banner((_TOO_LATE if late else DONE[verb]).format(name[:_LONGEST_NAME]), late)
 
 

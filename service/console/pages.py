@@ -4,11 +4,12 @@ from urllib.parse import quote, urlencode
 
 from fastapi import APIRouter, Depends, Request, Response
 
+from onceward.core import values
 from onceward.core.model.controls import Order, Target
 from onceward.core.model.states import Attention
 from onceward.core.protocol import steps
 from onceward.core.protocol.actions import Verb, legal
-from onceward.ledger import agenda, breakers, controls, history, schema
+from onceward.ledger import agenda, breakers, controls, facts, history, schema
 from onceward.ledger.overview import overview
 from onceward.ledger.search import Filter, fields, find, look
 from onceward.service.api import reports
@@ -110,22 +111,27 @@ async def effect_page(request: Request, effect: str) -> Response:
         *drivers[record.effect_id],
         *(c.workflow_id for c in callers_in(seen) if c.workflow_id),
     ]
-    ui, proof = cluster.ui_url(state.home), record.proof
+    ui = cluster.ui_url(state.home)
     # A settled effect's workflow is forgotten, but the service names its own after the effect.
     named = f"WorkflowId STARTS_WITH 'onceward-{record.effect_id[:32]}'"
     now = await state.ledger.now()
+    verbs = [verb for verb in legal(record) if verb not in impossible]
+    gone = any(verb.sends for verb in verbs) and await operator.gone_on(record)
+    returns = await state.ledger.read(facts.result_schema, record.subject.effect_type)
     return render(
         request,
         "effect",
+        gone=gone and await operator.other_effects(record),
+        returns=None if returns is None else values.dumps(returns),
         record=record,
         told=await operator.outcome(seen),
         steps=steps_of(seen),
         fields=fields_in(seen, record.binding.digest if record.binding else None),
-        result=seen.payloads.get(proof.result or "") if proof else None,
+        result=seen.payloads.get(record.result or ""),
         declared=destination.declaration if destination else None,
         next_probe=steps.next_probe_at(record, destination.declaration) if destination else None,
         now=now,
-        verbs=[verb for verb in legal(record) if verb not in impossible],
+        verbs=verbs,
         types=[*filter(operator.holder.has_type, routes.names if routes else ())],
         limits=await facts_of(operator, seen),
         workflows={name: ui and f"{ui}/workflows/{quote(name, safe='')}" for name in workflows[:5]}

@@ -11,7 +11,7 @@ from onceward.core.model.callers import Signature
 from onceward.core.model.record import Record
 from onceward.core.protocol.actions import Detail, Result, Verb, legal
 from onceward.ledger import search
-from onceward.service.operations.operator import Operator
+from onceward.service.operations.operator import SHOWN, Operator
 
 # Not compensate, which needs a new effect for each, nor reverse, which attests to one object.
 VERBS: tuple[Verb, ...] = (
@@ -43,6 +43,9 @@ class Plan:
     """Matches left alone, being none of those that the person looked at."""
     fields: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """What an approval would approve, by effect id. A dry run must show all of it."""
+    detached: bool = False
+    gone: list[Record] = field(default_factory=list)
+    """Left alone, since their workflows have gone on without them."""
 
 
 @dataclass(frozen=True)
@@ -54,13 +57,31 @@ class Progress:
 
 
 async def plan(
-    operator: Operator, wanted: search.Filter, verb: Verb, only: Mapping[str, int] | None = None
+    operator: Operator,
+    wanted: search.Filter,
+    verb: Verb,
+    only: Mapping[str, int] | None = None,
+    detached: bool = False,
 ) -> Plan:
     """What a drain would do. This changes nothing. `only` holds it to these ids and versions."""
     planned = await _choose(operator, replace(wanted, within=operator.holder), verb, only)
+    if verb.sends and not detached:
+        gone = {it.effect_id: it for it in planned.records if await operator.gone_on(it)}
+        kept = [it for it in planned.records if it.effect_id not in gone]
+        planned = replace(planned, records=kept, gone=[*gone.values()])
+    planned = replace(planned, detached=detached)
     if verb is not Verb.APPROVE:
         return planned
     return replace(planned, fields=await operator.ledger.read(search.fields, planned.records))
+
+
+async def why_gone(operator: Operator, plan: Plan) -> list[str]:
+    """A line for each of the first few that were left alone."""
+    return [
+        f"{it.effect_id[:12]} {', '.join(it.subject.identity.values())}, of the workflow "
+        f"{it.workflow}. {await operator.other_effects(it)}"
+        for it in plan.gone[:SHOWN]
+    ]
 
 
 async def _choose(
@@ -100,7 +121,7 @@ async def drain(
     if not 0 < rate < math.inf:
         raise InvalidEffect("rate", "must be a number above zero")
     clock = asyncio.get_running_loop().time
-    total, refused = len(plan.records), 0
+    total, refused, detail = len(plan.records), 0, Detail(detached=plan.detached)
     changed: list[Record] = []
     next_at = woken_at = clock()
     yield Progress(total)
@@ -113,7 +134,7 @@ async def drain(
             next_at = clock() + 1 / rate  # From now, so that a stall is not made up by a burst.
             await operator.require_live()
             try:
-                acted = await operator.apply(plan.verb, record, by, record.version, Detail())
+                acted = await operator.apply(plan.verb, record, by, record.version, detail)
             except ActionRefused:
                 refused += 1
             else:

@@ -3,10 +3,12 @@
 import dataclasses
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypedDict, Unpack
 
+from msgspec.structs import replace
 from temporalio.client import Client
 from temporalio.service import RPCError
 
@@ -14,21 +16,33 @@ from onceward.activities import dispatch
 from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
 from onceward.activities.schedule import reconcile_now
-from onceward.core.errors import ActionRefused, ConfigError, Forbidden, InvalidEffect
+from onceward.core.errors import ActionRefused, ConfigError, Forbidden, InvalidEffect, WorkflowGone
 from onceward.core.model.callers import Signature, clean_branch
 from onceward.core.model.controls import Control, Order, Target
 from onceward.core.model.holders import ANYONE, Holder
 from onceward.core.model.identity import CASELESS, clean_name, subject_by
 from onceward.core.model.outcome import Outcome
 from onceward.core.model.record import Record
-from onceward.core.protocol import actions
+from onceward.core.protocol import actions, turns
 from onceward.core.protocol.actions import Acted, Detail, Verb
 from onceward.core.protocol.draft import Draft, Standing
 from onceward.core.protocol.moves import current_outcome
-from onceward.ledger import Ledger, agenda, breakers, controls, history, schema, search, tokens
-from onceward.service.operations import objects
+from onceward.ledger import (
+    Ledger,
+    agenda,
+    breakers,
+    controls,
+    facts,
+    history,
+    schema,
+    search,
+    tokens,
+)
+from onceward.service.operations import objects, results
 
 log = logging.getLogger("onceward.operator")
+
+SHOWN = 10
 
 
 class Given(TypedDict, total=False):
@@ -37,6 +51,9 @@ class Given(TypedDict, total=False):
     finding: int | None
     effect: Mapping[str, Any]
     """The `type`, `scope` and `fields` of one that compensates."""
+    result: Any
+    """What a guarded activity is to return, which may be None."""
+    detached: bool
 
 
 @dataclass(frozen=True)
@@ -115,7 +132,16 @@ class Operator:
             actions.check(record, verb, version)
             actions.findings_named(record, finding)
             remedies = await self._accept_remedy(record, by, given["effect"])
-        detail = Detail(found_as, corrected, finding, remedies[0].effect_id if remedies else None)
+        detail = Detail(
+            found_as,
+            corrected,
+            finding,
+            remedies[0].effect_id if remedies else None,
+            await results.stored(self.ledger, record, given["result"])
+            if "result" in given
+            else None,
+            detached=given.get("detached", False),
+        )
         acted = await self.apply(verb, record, by, version, detail)
         await self.notify([acted.record, *remedies])
         return acted
@@ -126,10 +152,42 @@ class Operator:
         """Record an action. `notify` must follow."""
         if verb is Verb.PROBE and not self.can_probe(record):
             raise ActionRefused(f"{record.destination} has no probe.")
+        if verb is Verb.MARK_DONE and record.workflow:
+            wanted = await self.ledger.read(facts.result_schema, record.subject.effect_type)
+            detail = replace(detail, needs_result=wanted is not None)
+        if verb.sends and not detail.detached:
+            await self.gone_on(record)
         change = partial(actions.act, verb=verb, by=by, seen=version, detail=detail)
-        acted = await self.ledger.apply(record.effect_id, lambda d: Acted(change(d), d.record))
+        try:
+            acted = await self.ledger.apply(record.effect_id, lambda d: Acted(change(d), d.record))
+        except WorkflowGone as refusal:
+            raise WorkflowGone(f"{refusal} {await self.other_effects(record)}") from None
         log.info(verb.value, extra={"effect_id": record.effect_id, "by": by.by})
         return acted
+
+    async def gone_on(self, record: Record) -> bool:
+        """Whether its guarded activity's workflow waits no longer, which is then recorded."""
+        waiter = record.waiter
+        if waiter and waiter.activity and waiter.workflow_id and (client := await self.temporal()):
+            with suppress(RPCError):  # Then only that workflow could send it.
+                if await dispatch.gone(client, [waiter.workflow_id], [waiter.activity]):
+                    leave = partial(turns.leave, request_id=waiter.request_id)
+                    await self.ledger.apply(record.effect_id, leave)
+                    return True
+        return actions.gone_on(record)
+
+    async def other_effects(self, record: Record) -> str:
+        """What else its workflow has asked for, such as a refund."""
+        wanted = search.Filter(workflow_id=record.workflow, within=self.holder)
+        page = await self.ledger.read(search.find, wanted, limit=SHOWN)
+        others = [
+            f"{it.subject.effect_type} {', '.join(it.subject.identity.values())} "
+            f"({it.state or 'not accepted'}, effect {it.effect_id[:12]})"
+            for it in page.records
+            if it.effect_id != record.effect_id
+        ]
+        listed = "; ".join(others) + "; and more" * bool(page.cursor)
+        return f"That workflow's other effects: {listed or 'none that the ledger knows'}."
 
     def can_probe(self, record: Record) -> bool:
         known = self.routes.destinations.get(record.destination) if self.routes else None

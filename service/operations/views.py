@@ -51,7 +51,7 @@ def detail(history: History) -> dict[str, Any]:
     return {
         **summary(record),
         "fields": stored(record.binding.digest if record.binding else None),
-        "result": stored(record.proof.result if record.proof else None),
+        "result": stored(record.result),
         "erased": record.erased,
         "pruned": record.pruned,
         "actions": legal(record),

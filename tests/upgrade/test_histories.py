@@ -76,7 +76,7 @@ def test_its_activity_inputs_still_decode(path):
     for activity in scheduled:
         name = activity.activity_type.name
         arguments = [json.loads(payload.data) for payload in activity.input.payloads]
-        if name == messages.PERFORM:
+        if name in (messages.PERFORM, messages.CHECK):
             known = Routes(routes(NOWHERE))
             requests = messages.unpack(*arguments, messages.Perform).requests
             assert requests

@@ -1,0 +1,79 @@
+"""A guarded activity may fail only once nothing can send its request.
+
+Its workflow takes a failure for "it did not happen", and compensates. So the request is withdrawn
+first, which also stops an attempt that Temporal has timed out and that still runs.
+"""
+
+from onceward.core.model import events, outcome
+from onceward.core.model.callers import Caller, Signature
+from onceward.core.model.effects import Intent, Route
+from onceward.core.model.record import Nobody, Service
+from onceward.core.model.states import OutcomeKind, State
+from onceward.core.protocol import actions, moves
+from onceward.core.protocol.admit import differing
+from onceward.core.protocol.draft import Draft
+from onceward.core.protocol.moves import Told
+from onceward.core.rules import rule
+
+_CHANGED = Signature("onceward", "asked for afresh, after a request that was withdrawn")
+
+
+@rule("only a send spends an attempt")
+def spent(draft: Draft, caller: Caller, attempts: float) -> bool:
+    record, request_id = draft.record, caller.request_id
+    made = record.open.claims.get(request_id, 0) if record.open else 0
+    return made >= attempts or request_id in record.withdrawn
+
+
+@rule("an activity fails only with nothing in doubt")
+def unsent(draft: Draft, route: Route) -> bool:
+    record = draft.record
+    idle = record.state in (None, State.PERSISTED) or record.renewable
+    return idle and not moves.forgetful(draft, route)
+
+
+@rule("a request is withdrawn before its activity fails")
+def withdraw(draft: Draft, route: Route, intent: Intent, caller: Caller) -> None:
+    """An effect that nobody else wants is closed too, so that it is on no list."""
+    record, owner = draft.record, draft.record.owner
+    draft.name(intent.subject, route.destination)
+    if isinstance(owner, Service):
+        alone = owner.callers == (caller,)
+    else:
+        alone = owner == Nobody() or record.asked_by(caller)
+    closes = alone and record.state is State.PERSISTED and unsent(draft, route)
+    if closes or caller.request_id not in record.withdrawn:
+        draft.emit(events.Withdrawn(caller, closes))
+
+
+def give_up(draft: Draft, route: Route, intent: Intent, caller: Caller) -> Told:
+    if draft.record.open or unsent(draft, route):
+        withdraw(draft, route, intent, caller)
+    if unsent(draft, route):
+        told = outcome.denied(draft.record, "its activity gave up, and it was not sent", False)
+        return Told(told, withdrawn=True)
+    return Told(moves.current_outcome(draft, route, caller.request_id))
+
+
+def after_refusal(draft: Draft, route: Route, intent: Intent, caller: Caller, told: Told) -> None:
+    """A block may be lifted, and a rival with other values may give way."""
+    refused = told.outcome.kind in (OutcomeKind.DENIED, OutcomeKind.CONFLICT)
+    if refused and (draft.record.open or unsent(draft, route)):
+        withdraw(draft, route, intent, caller)
+
+
+@rule("a withdrawal does not bar a later request")
+def renew(draft: Draft, intent: Intent, caller: Caller) -> None:
+    record = draft.record
+    if not record.renewable or caller.request_id in record.withdrawn:
+        return
+    if record.erased or differing(record, intent, cancelled_too=True):
+        actions.next_reference(draft, _CHANGED)  # A reference has one payload.
+    else:
+        draft.emit(events.Renewed())
+
+
+@rule("a workflow that lacks its result is on a list")
+def await_result(draft: Draft, caller: Caller) -> None:
+    if draft.record.proof and draft.record.awaits_result is None:
+        draft.emit(events.ResultAwaited(caller))

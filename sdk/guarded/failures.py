@@ -1,0 +1,33 @@
+"""Telling a workflow whether an activity that has failed is guarded. It may know only a name."""
+
+from temporalio import activity
+
+from onceward.activities.pairing import Pairing
+from onceward.core import messages
+from onceward.core.messages import Failed, Message, unpack
+from onceward.ledger import Ledger, facts, search
+
+_NEWEST = 200
+
+
+class Failures:
+    def __init__(self, ledger: Ledger, pairing: Pairing) -> None:
+        self._ledger, self._pairing = ledger, pairing
+
+    @activity.defn(name=messages.GUARDED)
+    async def guarded(self, message: Message) -> bool | None:
+        """None if only the workers of the activity's own queue can tell."""
+        failed, info = unpack(message, Failed), activity.info()
+        ledger = await self._ledger.open()  # A worker that takes no activities has not.
+        if not await ledger.read(facts.guarded, failed.task_queue, failed.activity):
+            elsewhere = failed.unanswered and info.is_local and failed.task_queue != info.task_queue
+            foreign = elsewhere and await self._pairing.foreign(
+                activity.client(), failed.task_queue
+            )
+            return None if foreign else False
+        if failed.unanswered:  # An attempt may still be running, and not have reached the ledger.
+            return True
+        # If it failed before it ever came to the guard, it would only do so again.
+        wanted = search.Filter(workflow_id=failed.workflow_id)
+        page = await ledger.read(search.find, wanted, limit=_NEWEST)
+        return bool(page.cursor) or any(it.knows(failed.request_id) for it in page.records)
