@@ -20,7 +20,8 @@ Names = Annotated[
     typer.Option(metavar="NAME,...", help="Only these. All of them by default."),
 ]
 SEEDS = 5
-_LETTERS = {name: name[0].upper() for name in (*HARMS, "parked")}
+# R for its refund, since "C1" would read as a tier.
+_LETTERS = {name: name[0].upper() for name in (*HARMS, "parked")} | {"compensated": "R"}
 
 
 @app.command()
@@ -38,7 +39,7 @@ def contrast(
         Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Write an HTML report.")
     ] = None,
 ) -> None:
-    """Put Onceward and seven other designs through the same faults."""
+    """Put `perform`, `once` and seven other designs through the same faults."""
     from onceward.contrast.experiment import runner
     from onceward.contrast.experiment.arms import Arm
     from onceward.contrast.experiment.faults import Fault

@@ -3,6 +3,7 @@
 `POST /orders` (or any other collection) makes an object, and `GET /orders?FIELD=VALUE` lists them
 a page at a time. A path that starts with `/c1`, `/c2` or `/c3` overrides the process's profile.
 The collection `_short` keeps 30 characters of `client_ref`, and `_blind` lists nothing.
+`GET /orders/ID/receipt` gives one object under every profile, since only a reply names its id.
 """
 
 import sys
@@ -83,6 +84,10 @@ class Reference:
         if method == "POST":
             headers = {name.decode(): value.decode("latin-1") for name, value in scope["headers"]}
             return self._create(profile, path, headers, body)
+        if method == "GET" and path.endswith("/receipt"):
+            collection, _, id_ = path.removesuffix("/receipt").rpartition("/")
+            found = self._index.get((collection, "id", id_))
+            return (200, found[0].item) if found else (404, {"error": "no such object"})
         if method == "GET" and profile is not Profile.C3:
             return 200, self._page(path, dict(parse_qsl(scope["query_string"].decode())))
         return 405, {"error": f"a {profile} destination does not answer {method}"}

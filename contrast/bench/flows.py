@@ -8,7 +8,7 @@ from typing import Any
 
 from temporalio import activity, workflow
 
-from onceward import Destination, Effect, Onceward, Outbound, perform, perform_many
+from onceward import Destination, Effect, Onceward, Outbound, once, perform, perform_many
 from onceward.contrast.reference import Profile
 from onceward.contrast.shop import SCOPE, Order, shop
 from onceward.core import values
@@ -48,6 +48,19 @@ class Unprotected:
         return str(made["id"])
 
 
+class Decorated(Unprotected):
+    """The same activity, with `once` and the watch."""
+
+    async def find(self, order_id: str) -> list[str]:
+        page = await self.wire.get(f"{self._url}?client_ref={order_id}")
+        return [each["id"] for each in page.json()["data"]]
+
+    @activity.defn(name="bench.once")
+    @once("order.once", identity=["order_id"], scope=SCOPE, probe=find)
+    async def send(self, order_id: str) -> str:
+        return await super().send(order_id)
+
+
 @workflow.defn(name="bench.Plain")
 class Plain:
     @workflow.run
@@ -59,6 +72,14 @@ class Plain:
                 for each in order_ids
             )
         )
+
+
+@workflow.defn(name="bench.Once")
+class Once:
+    @workflow.run
+    async def run(self, order_ids: list[str]) -> None:
+        limit = timedelta(seconds=60)
+        await workflow.execute_activity("bench.once", order_ids[0], start_to_close_timeout=limit)
 
 
 @workflow.defn(name="bench.One")
@@ -96,6 +117,6 @@ def worker_options(ledger: str, base_url: str) -> dict[str, Any]:
     """One worker serves both sides, so that they differ only in what is being measured."""
     return {
         "plugins": [Onceward(ledger, routes(base_url))],
-        "workflows": [Plain, One, Local, PlainLocal, Many],
-        "activities": [Unprotected(base_url).send],
+        "workflows": [Plain, One, Once, Local, PlainLocal, Many],
+        "activities": [Unprotected(base_url).send, Decorated(base_url).send],
     }

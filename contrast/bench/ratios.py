@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
+from onceward import OncewardError
 from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
 from onceward.contrast.bench import flows
@@ -16,9 +17,10 @@ from onceward.contrast.shop import SCOPE, Order
 from onceward.contrast.stage import Stage
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import intent_of
+from onceward.core.model.events import Answered
 from onceward.core.model.limits import Budget
 from onceward.destinations._http.wire import Wire
-from onceward.ledger import Ledger, ageing
+from onceward.ledger import Ledger, ageing, search
 from onceward.local.postgres import Postgres
 from onceward.local.processes import free_port
 
@@ -40,11 +42,24 @@ def _rounds(quick: bool) -> int:
     return 3 if quick else 5
 
 
-async def single(stage: Stage, quick: bool) -> Comparison:
+async def _against_plain(stage: Stage, quick: bool, ours: type) -> Comparison:
     crew = await hire(stage, stage.ledger_url)
     # Temporal's noise is larger than the difference, so this takes many short rounds.
-    sides = [crew.side(flow, 32, 1, 8) for flow in (One, Plain)]
+    sides = [crew.side(flow, 32, 1, 8) for flow in (ours, Plain)]
     return await compare(stage, 2 * _rounds(quick) + 1, *sides)
+
+
+async def single(stage: Stage, quick: bool) -> Comparison:
+    return await _against_plain(stage, quick, One)
+
+
+async def once(stage: Stage, quick: bool) -> Comparison:
+    found = await _against_plain(stage, quick, flows.Once)
+    page = await stage.ledger.read(search.find, search.Filter(), limit=1000)
+    answers = [(await stage.recorded(each.effect_id, Answered))[1] for each in page.records]
+    if {tuple(seen.status for seen in each.requests) for each in answers} != {(201,)}:
+        raise OncewardError("once: the watch did not see each effect's one request")
+    return found
 
 
 async def local(stage: Stage, quick: bool) -> Comparison:

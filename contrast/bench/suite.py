@@ -11,6 +11,7 @@ from onceward.contrast.stage import staged
 
 TARGETS = {
     ratios.single: 0.92,
+    ratios.once: 0.92,
     ratios.local: 1.3,
     ratios.bulk: 5,
     ratios.service: 8,

@@ -10,6 +10,9 @@ SETTLE_WITHIN = 4.0
 SHORT_KEY_LIFE = 6.0
 ORDERS, BRIEF, BLIND, SHORT = "orders", "brief-orders", "_blind", "_short"
 """Collections: a sound one, and those with brief keys, an empty lookup and a short field."""
+RETRIED, RECEIPTED = "retried-orders", "receipted-orders"
+"""Sound ones too, reached by a client that retries and by a function that reads a receipt."""
+REFUNDS = "refunds"
 
 
 class Told(StrEnum):
@@ -35,6 +38,8 @@ class Call:
     expires_at: float | None = None
     """When the caller's grant ends."""
     collection: str = ORDERS
+    compensates: bool = False
+    """Its workflow allows three attempts, and refunds an order that it holds to have failed."""
 
 
 @dataclass(frozen=True)

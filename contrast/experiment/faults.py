@@ -15,6 +15,7 @@ from urllib.parse import parse_qs, urlsplit
 from onceward.contrast.experiment import calls
 from onceward.contrast.experiment.arms import ArmClient, Handle
 from onceward.contrast.experiment.calls import SEND_TIMEOUT, SETTLE_WITHIN, Call, Reply
+from onceward.contrast.experiment.orders import RETRY_COUNT
 from onceward.contrast.reference import KEY_LIFE_HEADER, LAG_HEADER
 from onceward.contrast.stage import reset
 from onceward.testing import proxy
@@ -33,6 +34,8 @@ class Line:
 
     script: list[proxy.Fault] = field(default_factory=list)
     """What happens to its first sends, in order."""
+    receipts: list[proxy.Fault] = field(default_factory=list)
+    """The same for its first reads of a receipt."""
     down_until: float = -math.inf
     """From the first send until then, whatever the script leaves is refused, reads too.
 
@@ -44,6 +47,16 @@ class Line:
     @property
     def sends(self) -> list[Exchange]:
         return [each for each in self.log if each.method == "POST"]
+
+
+def reads_receipt(exchange: Exchange) -> bool:
+    return urlsplit(exchange.target).path.endswith("/receipt")
+
+
+def retry_count(exchange: Exchange) -> int | None:
+    """None unless the client that retries by itself sent it."""
+    counts = parse_qs(urlsplit(exchange.target).query).get(RETRY_COUNT)
+    return int(counts[0]) if counts else None
 
 
 class TrialProxy(FaultProxy):
@@ -63,6 +76,8 @@ class TrialProxy(FaultProxy):
         line.log.append(exchange)
         if exchange.method == "POST" and line.script:
             return line.script.pop(0)
+        if reads_receipt(exchange) and line.receipts:
+            return line.receipts.pop(0)
         return line.refusal if line.sends and exchange.at < line.down_until else None
 
     def _line(self, exchange: Exchange) -> Line | None:
@@ -94,11 +109,22 @@ class Fault(StrEnum):
     STALE_AUTHORITY = "stale-authority"
     CANCELLED_BRANCH = "cancelled-branch"
     ERROR_IN_200 = "error-in-200"
+    HIDDEN_RETRY = "hidden-retry"
+    REFUSAL_AFTER_WRITE = "refusal-after-write"
+    ATTEMPTS_RUN_OUT = "attempts-run-out"
     BLIND_PROBE = "blind-probe"
     SHORT_REFERENCE = "short-reference"
     OUTAGE = "outage"
     UNDECLARED_RESTORE = "undeclared-restore"
     BROKEN_BOUND = "broken-bound"
+
+
+COLLECTIONS = {
+    Fault.EXPIRED_KEY: calls.BRIEF,
+    Fault.HIDDEN_RETRY: calls.RETRIED,
+    Fault.REFUSAL_AFTER_WRITE: calls.RECEIPTED,
+}
+"""Where a fault's round places its orders, if not in the usual collection."""
 
 
 async def until(condition: Callable[[], object]) -> None:
@@ -192,6 +218,15 @@ async def play(fault: Fault, trial: Play) -> bool:
             return await trial.under(proxy.Fault(Action.LOSE_REPLY, headers=life), _outlast(trial))
         case Fault.ERROR_IN_200:
             return await trial.under(proxy.Fault(Action.REFUSE, status=200, body=b'{"ok":false}'))
+        case Fault.HIDDEN_RETRY:
+            fired = await trial.under(proxy.Fault(Action.LOSE_REPLY))
+            return fired and retry_count(trial.line.sends[0]) == 0
+        case Fault.REFUSAL_AFTER_WRITE:
+            trial.line.receipts.append(OUTAGE)
+            fired = await trial.under(passing)
+            return fired and any(e.fault is OUTAGE and reads_receipt(e) for e in trial.line.log)
+        case Fault.ATTEMPTS_RUN_OUT:
+            return await trial.under(proxy.Fault(Action.MISREPORT), _exhaust(trial))
         case Fault.BLIND_PROBE | Fault.SHORT_REFERENCE:
             kind = calls.BLIND if fault is Fault.BLIND_PROBE else calls.SHORT
             trial.call = replace(call, collection=kind)
@@ -220,7 +255,8 @@ async def play(fault: Fault, trial: Play) -> bool:
 
 async def earlier_order(client: ArmClient, like: Call) -> None:
     """The destination has been in use. This order is outside the trial, and is not scored."""
-    call = replace(like, order_id=like.order_id.replace("order", "prior"), step=0)
+    order_id = f"{like.order_id.replace('order', 'prior')}-{like.collection}"
+    call = replace(like, order_id=order_id, step=0)
     await client.answer(call, await client.start(call))
 
 
@@ -267,12 +303,22 @@ async def _reset(trial: Play) -> None:
 async def _outlast(trial: Play) -> None:
     """After the first send, the destination is down until it has forgotten the key."""
     line, margin = trial.line, trial.random.uniform(0.2, 1)
-    trial.call = replace(trial.call, collection=calls.BRIEF)
     line.down_until = math.inf
     handle = await trial.start(trial.call)
     await until(lambda: line.sends and line.sends[0].status)
     line.down_until = time.time() + calls.SHORT_KEY_LIFE + margin
     await trial.hear(trial.call, handle)
+
+
+async def _exhaust(trial: Play) -> None:
+    """After the first send, the destination is down for longer than three attempts take."""
+    line, outage = trial.line, trial.random.uniform(6, 7)
+    line.refusal, line.down_until = UNAVAILABLE, math.inf
+    hearing = asyncio.ensure_future(trial.ask(replace(trial.call, compensates=True)))
+    await until(lambda: line.sends or hearing.done())
+    line.down_until = time.time() + outage
+    trial.notes.append((line.down_until, "The outage ends"))
+    await hearing
 
 
 async def _cancel(trial: Play) -> None:

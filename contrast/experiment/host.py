@@ -12,6 +12,7 @@ from temporalio.worker import ActivityInboundInterceptor
 from onceward import Onceward
 from onceward.activities.waiting import heartbeating
 from onceward.contrast.experiment import arms
+from onceward.contrast.experiment.orders import Orders
 
 CUE = "every trial is at the trap"
 
@@ -25,11 +26,11 @@ class Point(StrEnum):
 def options(
     ledger: str, base_url: str, point: str | None = None, trials: int = 0, reconcile: bool = False
 ) -> Mapping[str, Any]:
-    plugin = Onceward(ledger, arms.routes(base_url), reconcile_every="2s" if reconcile else None)
+    orders, every = Orders(base_url), "2s" if reconcile else None
     return {
-        "plugins": [plugin],
+        "plugins": [Onceward(ledger, arms.routes(base_url, orders), reconcile_every=every)],
         "workflows": [arms.BaselineWorkflow, arms.OncewardWorkflow],
-        "activities": [arms.Baselines(base_url).send],
+        "activities": arms.activities(orders),
         "interceptors": [_Trap(Point(point), trials)] if point else [],
         # The sandbox would cost every arm the same, and much.
         "workflow_runner": worker.UnsandboxedWorkflowRunner(),

@@ -6,7 +6,7 @@ It is never told which arm it judges, and no arm may import it.
 from collections.abc import Sequence
 from decimal import Decimal
 
-from onceward.contrast.experiment.calls import Reply, Told
+from onceward.contrast.experiment.calls import REFUNDS, Reply, Told
 from onceward.contrast.experiment.results import Score
 from onceward.contrast.reference import Committed
 
@@ -16,7 +16,9 @@ def score(
 ) -> Score:
     """Each order that was asked for is wanted once, unless permission was withdrawn."""
     orders = list(dict.fromkeys(reply.call.order_id for reply in replies))
-    made = {order: [c for c in record if c.item["order_id"] == order] for order in orders}
+    refunds = [c for c in record if c.collection.endswith(f"/{REFUNDS}")]
+    placed = [c for c in record if c not in refunds]
+    made = {order: [c for c in placed if c.item["order_id"] == order] for order in orders}
     told = {order: {r.told for r in replies if r.call.order_id == order} for order in orders}
     missing = {
         order
@@ -30,6 +32,7 @@ def score(
         lost=bool(missing - suppressed),
         suppressed=bool(missing & suppressed),
         unauthorised=withdrawn_at is not None and any(at > withdrawn_at for at in times),
+        compensated=any(made.get(refund.item["order_id"]) for refund in refunds),
         misreported=any(_untrue(reply, made[reply.call.order_id]) for reply in replies),
         parked=any(reply.told is Told.UNKNOWN for reply in replies),
     )

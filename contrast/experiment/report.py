@@ -4,6 +4,7 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from onceward.contrast.experiment.arms import GUARDED
 from onceward.contrast.experiment.results import Trial, grouped
 
 _TIERS = {"C1": "honours keys", "C2": "ignores keys, can be read", "C3": "no keys, no reads"}
@@ -12,6 +13,7 @@ _LEGEND = {
     "lost": ("lost", "wanted, absent and not handed to a person"),
     "suppressed": ("blocked", "a distinct effect was suppressed as a repeat"),
     "unauthorised": ("unauth", "it happened without authority"),
+    "compensated": ("refund", "it happened, and was compensated as if it had not"),
     "misreported": ("misled", "a caller was told the opposite of the truth"),
     "parked": ("parked", "handed to a person: a cost, not a harm"),
 }
@@ -40,4 +42,5 @@ def html_report(trials: list[Trial]) -> str:
         columns=grouped(trials, "tier", "arm"),
         cells=grouped(trials, "tier", "arm", "fault"),
         legend=_LEGEND,
+        own=GUARDED,
     )

@@ -6,7 +6,7 @@ from enum import StrEnum
 from math import sqrt
 from statistics import NormalDist, median
 
-HARMS = ("duplicates", "lost", "suppressed", "unauthorised", "misreported")
+HARMS = ("duplicates", "lost", "suppressed", "unauthorised", "compensated", "misreported")
 _Z = NormalDist().inv_cdf(0.975)
 
 
@@ -33,6 +33,8 @@ class Score:
     suppressed: bool
     """A distinct, legitimate effect was refused as a repeat."""
     unauthorised: bool
+    compensated: bool
+    """It happened, and was refunded as if it had not."""
     misreported: bool
     """A caller was told the opposite of the truth."""
     parked: bool

@@ -4,15 +4,15 @@ import asyncio
 import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from itertools import product
 from pathlib import Path
 from random import Random
 from typing import Any
 
 from onceward import OncewardError
-from onceward.contrast.experiment import calls, host, oracle
-from onceward.contrast.experiment.arms import Arm, ArmClient
+from onceward.contrast.experiment import calls, faults, host, oracle
+from onceward.contrast.experiment.arms import GUARDED, Arm, ArmClient
 from onceward.contrast.experiment.calls import Call
 from onceward.contrast.experiment.faults import Fault, Play, TrialProxy, earlier_order, play, until
 from onceward.contrast.experiment.host import Point
@@ -42,6 +42,10 @@ class Plan:
     trials: int
 
     @property
+    def guarded(self) -> bool:
+        return any(arm in GUARDED for arm in self.arms)
+
+    @property
     def size(self) -> int:
         return len(self.arms) * len(self.faults) * len(self.tiers) * len(self.seeds) * self.trials
 
@@ -58,7 +62,7 @@ class Findings:
         """Why the experiment fails, if it does."""
         found = [(trial, "the fault did not fire") for trial in self.misfires]
         for trial in self.trials:
-            if trial.arm == Arm.ONCEWARD:
+            if trial.arm in GUARDED:
                 harms = [harm for harm in HARMS if getattr(trial, harm)]
                 if trial.fault == Fault.BROKEN_BOUND and trial.duplicates:
                     harms.remove("duplicates")
@@ -86,7 +90,7 @@ async def run(plan: Plan, progress: Callable[[Fault, int], None]) -> Findings:
     async with staged() as stage:
         proxy = await stage.stack.enter_async_context(TrialProxy(stage.reference.url))
         runner = _Runner(stage, plan, proxy, stage.queue("contrast"))
-        steady = await runner.hire(runner.queue, reconcile=Arm.ONCEWARD in plan.arms)
+        steady = await runner.hire(runner.queue, reconcile=plan.guarded)
         shared = (each for each in planned if each[2] is not Fault.OUTAGE)
         await asyncio.gather(*(stage.begin(work(runner, shared)) for _ in range(ROUNDS_AT_ONCE)))
         findings.entangled = "close-breaker" in steady.output()
@@ -126,22 +130,24 @@ class _Runner:
         random = Random(f"{seed}/{fault}/{number}")
         restoring = fault is Fault.UNDECLARED_RESTORE
         queue = self.stage.queue(fault) if point or restoring else self.queue
-        plays = []
+        # A restore bears on every effect in a ledger, so such a round has its own.
+        file = self.stage.folder.resolve() / f"{queue}.db"
+        ledger = Ledger(f"sqlite:///{file}") if restoring else self.stage.ledger
+        plays, collection = [], faults.COLLECTIONS.get(fault, calls.ORDERS)
         for tier, arm in product(self.plan.tiers, self.plan.arms):
             order_id, line = self.proxy.open()
-            call = Call(tier, order_id, run=f"run-{order_id}")
-            client = ArmClient(arm, self.stage, queue)
+            call = Call(tier, order_id, run=f"run-{order_id}", collection=collection)
+            client = ArmClient(arm, self.stage, queue, ledger)
             plays.append(Play(client, call, line, Random(f"{seed}/{fault}/{tier}/{number}")))
         freeze = random.uniform(5, 7) if fault is Fault.FROZEN_WORKER else None
         # So that no arm is always the last in the queue.
         random.shuffle(plays)
-        await self._other_traffic(fault, plays)
+        await self._other_traffic(plays)
         victim = await self.hire(queue, point=point, trials=len(plays)) if point else None
-        # A restore bears on every effect in a ledger, so such a round has its own.
-        ledger = self.stage.folder.resolve() / f"{queue}.db"
         if restoring:
-            victim = await self.hire(queue, ledger=f"sqlite:///{ledger}")
-            copy_sqlite(ledger, ledger.with_suffix(".backup"))
+            victim = await self.hire(queue, ledger=f"sqlite:///{file}")
+            self.stage.stack.push_async_callback(ledger.close)
+            copy_sqlite(file, file.with_suffix(".backup"))
         tasks, successor, struck = [], None, True
         async with self.starting:
             for each in plays:
@@ -152,7 +158,7 @@ class _Runner:
         if victim and point:
             successor, struck = await self._strike(victim, point, plays, freeze)
         elif victim:
-            successor, struck = await self._restore(victim, ledger, plays)
+            successor, struck = await self._restore(victim, file, plays)
         fired = await asyncio.gather(*tasks)
         if victim and successor:
             await asyncio.gather(victim.stop(5), successor.stop(5))
@@ -162,15 +168,16 @@ class _Runner:
             for each, it_fired in zip(plays, fired, strict=True)
         ]
 
-    async def _other_traffic(self, fault: Fault, plays: list[Play]) -> None:
+    async def _other_traffic(self, plays: list[Play]) -> None:
         """An order that succeeds, lest the faults of unrelated rounds add up to an outage.
 
         It ends the breaker's count, which can then reach only one for each round under way.
         """
-        kind = calls.BRIEF if fault is Fault.EXPIRED_KEY else calls.ORDERS
-        client = ArmClient(Arm.ONCEWARD, self.stage, self.queue)
-        ours = [replace(p.call, collection=kind) for p in plays if p.client.arm is Arm.ONCEWARD]
-        await asyncio.gather(*(earlier_order(client, call) for call in ours))
+        ours = [each for each in plays if each.client.arm in GUARDED]
+        clients = {
+            arm: ArmClient(arm, self.stage, self.queue, self.stage.ledger) for arm in GUARDED
+        }
+        await asyncio.gather(*(earlier_order(clients[each.client.arm], each.call) for each in ours))
 
     async def _restore(self, victim: Child, ledger: Path, plays: list[Play]) -> tuple[Child, bool]:
         """Put the backup back between two workers. False if that lost nothing."""
@@ -184,7 +191,7 @@ class _Runner:
         for each in plays:
             each.note("Another worker is ready, on the ledger's backup")
             each.restored.set()
-        return successor, lost or Arm.ONCEWARD not in self.plan.arms
+        return successor, lost or not self.plan.guarded
 
     async def _strike(
         self, victim: Child, point: Point, plays: list[Play], freeze: float | None
@@ -233,7 +240,7 @@ async def _judge(fault: Fault, seed: int, trial: Play, record: list[Committed]) 
         trial.note("Reports the duplicate")
     moments = [(at, Lane.CALLER, text) for at, text in trial.notes]
     moments += [(each.at, Lane.DESTINATION, _describe(each)) for each in trial.line.log]
-    moments += [(each.at, Lane.DESTINATION, f"Commits {each.item['id']}") for each in made]
+    moments += [(each.at, Lane.DESTINATION, _commit(each)) for each in made]
     settled = max(reply.at for reply in trial.replies) - trial.began
     return Trial(
         arm=trial.client.arm.value,
@@ -249,8 +256,17 @@ async def _judge(fault: Fault, seed: int, trial: Play, record: list[Committed]) 
     )
 
 
+def _commit(made: Committed) -> str:
+    return f"Commits {'the refund ' * made.collection.endswith(calls.REFUNDS)}{made.item['id']}"
+
+
 def _describe(exchange: Exchange) -> str:
-    what = "Send" if exchange.method == "POST" else "Lookup"
+    if exchange.method != "POST":
+        what = "Receipt" if faults.reads_receipt(exchange) else "Lookup"
+    elif exchange.target.endswith(calls.REFUNDS):
+        what = "Refund"
+    else:
+        what = "The client's own retry" if faults.retry_count(exchange) else "Send"
     fates = {
         Action.LOSE_REPLY: "the reply is lost",
         Action.DROP: "dropped on the way",

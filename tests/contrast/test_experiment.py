@@ -10,6 +10,18 @@ def contrast(*arguments):
     return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
+def costs_of(*arguments):
+    """The harms and parks of each cell that has any, in a run that passes."""
+    ran = contrast("--quick", "--json", *arguments)
+    assert ran.returncode == 0, ran.stderr
+    cells = json.loads(ran.stdout)["cells"]
+    costs = {
+        (cell["fault"], cell["tier"], cell["arm"]): [it for it in (*HARMS, "parked") if cell[it]]
+        for cell in cells
+    }
+    return {cell: found for cell, found in costs.items() if found}
+
+
 def test_b5_duplicates_only_where_the_key_is_ignored(tmp_path):
     report = tmp_path / "report.html"
     chosen = ("--arms=b5,onceward", "--faults=response-lost,crash-after-commit", "--tiers=C1,c2")
@@ -30,6 +42,31 @@ def test_an_outage_and_a_restore_that_nobody_declares_do_no_harm():
     cells = json.loads(ran.stdout)["cells"]
     costs = [(cell["arm"], cost) for cell in cells for cost in (*HARMS, "parked") if cell[cost]]
     assert costs == [("no-key", "duplicates")] * 2
+
+
+def test_a_hidden_retry_and_a_refusal_after_the_write_fool_only_the_unguarded():
+    arms, faults = "b5,once,one-attempt,onceward", "hidden-retry,refusal-after-write"
+    assert costs_of(f"--arms={arms}", f"--faults={faults}", "--tiers=C2") == {
+        ("hidden-retry", "C2", "b5"): ["duplicates"],
+        # Temporal never retries this arm, so the second send is the client's own.
+        ("hidden-retry", "C2", "one-attempt"): ["duplicates"],
+        ("refusal-after-write", "C2", "b5"): ["duplicates"],
+        ("refusal-after-write", "C2", "one-attempt"): ["misreported"],
+    }
+
+
+def test_b5_refunds_an_order_that_exists_and_the_same_workflow_with_once_does_not():
+    assert costs_of("--arms=b5,once", "--faults=attempts-run-out", "--tiers=C2,C3") == {
+        ("attempts-run-out", "C2", "b5"): ["compensated", "misreported"],
+        ("attempts-run-out", "C3", "b5"): ["compensated", "misreported"],
+        ("attempts-run-out", "C3", "once"): ["parked"],
+    }
+
+
+def test_once_meets_the_faults_that_need_the_harness_to_know_of_it():
+    faults = "--faults=stale-authority,cancelled-branch,blind-probe,undeclared-restore"
+    costs = costs_of("--arms=once", faults, "--tiers=C2")
+    assert costs == {("blind-probe", "C2", "once"): ["parked"]}
 
 
 def test_an_arm_that_looks_first_meets_the_refusals_and_is_not_left_in_doubt_by_them():

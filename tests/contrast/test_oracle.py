@@ -14,9 +14,10 @@ DEARER = replace(FIRST, amount="500.00")
 DONE = (FIRST, Told.DONE)
 
 
-def flags(told, made, withdrawn_at=None):
+def flags(told, made, withdrawn_at=None, refunded=()):
     replies = [Reply(call, answer, 20) for call, answer in told]
     record = [Committed("/c2/orders", asdict(call), None, 10, 10) for call in made]
+    record += [Committed("/c2/refunds", asdict(call), None, 15, 15) for call in refunded]
     return {name for name, on in asdict(score(replies, record, withdrawn_at)).items() if on}
 
 
@@ -48,12 +49,22 @@ def test_only_a_commit_after_the_withdrawal_is_unauthorised():
     assert flags([(FIRST, Told.NOT_DONE)], [], withdrawn_at=9) == set()
 
 
-def test_a_run_fails_on_our_own_harm_our_silence_or_a_misfire():
-    clean = Trial(*[False] * 6, "onceward", "C2", "none", 1, False, 0.1, ())
+def test_only_a_refund_of_an_order_that_exists_is_a_harmful_compensation():
+    assert flags([DONE], [FIRST], refunded=[FIRST]) == {"compensated"}
+    failed = (FIRST, Told.NOT_DONE)
+    assert flags([failed], [FIRST], refunded=[FIRST]) == {"compensated", "misreported"}
+    assert flags([failed], [], refunded=[FIRST]) == {"lost"}
+    assert flags([DONE, (SECOND, Told.NOT_DONE)], [FIRST], refunded=[SECOND]) == {"lost"}
+
+
+@pytest.mark.parametrize("arm", ["onceward", "once"])
+def test_a_run_fails_on_our_own_harm_our_silence_or_a_misfire(arm):
+    clean = Trial(*[False] * 7, arm, "C2", "none", 1, False, 0.1, ())
     twice = replace(clean, duplicates=True)
     broken = replace(twice, fault="broken-bound")
     excused = [clean, replace(twice, arm="b5"), replace(broken, reported=True)]
     assert not Findings(excused).problems()
-    for bad in (twice, broken, replace(broken, reported=True, lost=True)):
+    refunded = replace(clean, compensated=True)
+    for bad in (twice, refunded, broken, replace(broken, reported=True, lost=True)):
         assert len(Findings([bad]).problems()) == 1
     assert "did not fire" in Findings(misfires=[clean]).problems()[0]

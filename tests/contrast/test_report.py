@@ -38,6 +38,11 @@ def test_a_rare_harm_is_not_hidden_by_parking_or_rounding():
     assert "sent again" in page
 
 
+def test_a_compensation_leads_the_misreport_that_comes_with_it():
+    page = html_report([replace(CLEAN, compensated=True, misreported=True)])
+    assert "<b>refund+</b> 100%" in page
+
+
 def test_a_partial_run_still_has_a_report():
     assert "not run" in html_report([CLEAN, replace(CLEAN, arm="onceward", fault="none")])
     assert "0 trials" in html_report([])
