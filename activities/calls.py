@@ -40,11 +40,11 @@ async def send(destination: Destination, outbound: Outbound, watch: Watch | None
     return watch.judge(answer) if watch else answer
 
 
-def new_watch(destination: Destination, reference: str) -> Watch | None:
+def new_watch(destination: Destination, outbound: Outbound) -> Watch | None:
     if not (destination.watched and destination.declaration.watch):
         return None
     hooks.install()
-    return Watch(destination.declaration, reference)
+    return Watch(destination.declaration, outbound)
 
 
 @rule("only a complete scan shows absence")

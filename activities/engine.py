@@ -220,8 +220,7 @@ class Engine:
         if not isinstance(move, Claim):
             return move
         with tracing.span("send", route, effect_id) as span:
-            watch = calls.new_watch(self.routes.destinations[route.destination], move.stamp)
-            answer = await self._send(route, move, deadline, watch)
+            answer, watch = await self._send(route, move, deadline)
             told = await self._record(route, move, answer, watch)
             span.set_attribute(tracing.OUTCOME, told.kind.value)
         if isinstance(answer, Exists) and told.receipt and route.declaration.probes:
@@ -246,9 +245,9 @@ class Engine:
             raise
 
     async def _send(
-        self, route: Route, claim: Claim, deadline: float, watch: Watch | None
-    ) -> Answer:
-        loop = asyncio.get_running_loop()
+        self, route: Route, claim: Claim, deadline: float
+    ) -> tuple[Answer, Watch | None]:
+        loop, destination = asyncio.get_running_loop(), self.routes.destinations[route.destination]
         # The destination's own timer ends first: only it can tell whether a byte had left.
         margin = route.declaration.send_timeout / 50
         outbound = Outbound(
@@ -259,9 +258,8 @@ class Engine:
             deadline - margin,
             clock=loop.time,
         )
-        sending = asyncio.create_task(
-            calls.send(self.routes.destinations[route.destination], outbound, watch)
-        )
+        watch = calls.new_watch(destination, outbound)
+        sending = asyncio.create_task(calls.send(destination, outbound, watch))
         await asyncio.wait([sending], timeout=max(deadline - loop.time(), margin))
         if sending.done():
             answer = sending.result()
@@ -272,7 +270,7 @@ class Engine:
         if isinstance(answer, Ambiguous):
             about = _about(claim, reason=answer.reason)
             log.warning("the send of %s is in doubt", claim.subject.effect_id[:12], extra=about)
-        return answer
+        return answer, watch
 
     async def _record_late(
         self, route: Route, claim: Claim, sending: asyncio.Task[Answer], watch: Watch | None

@@ -28,8 +28,8 @@ GUARDED = "onceward.guarded"
 ACTIVITIES = (CHECK, PERFORM, RESUME, RECONCILE, STATUS, WITHDRAW, WHICH)
 WAKE = "onceward.wake"
 
-RERUN, REUSES = "onceward-rerun", "onceward-reuses"
-"""Headers of a guarded activity: a `Rerun`, and how often its workflow has used its id before."""
+RERUN, REQUEST = "onceward-rerun", "onceward-request"
+"""Headers of a guarded activity: a `Rerun`, and a name to go by in place of its id."""
 ENDED, WITHDRAWN, UNGUARDED = "EffectEnded", "EffectWithdrawn", "EffectUnguarded"
 """Types of failure. The first ends a rerun, and its cause is the activity's true failure."""
 
@@ -138,20 +138,22 @@ class Failed(Struct, frozen=True):
 class Rerun(Struct, frozen=True):
     """What a guarded activity that is run again must know of its first run."""
 
-    activity_id: str
+    activity_id: str | None
     scheduled_at: float
     attempts: int
     """0 for any number."""
     non_retryable: list[str]
     until: float | None
+    not_before: float
+    """The end of its retry policy's back-off. These times are by Temporal's clock."""
     seen: bool
     """Its failure came from the guard."""
     leaving: bool
     """It was cancelled, so nothing is sent or waited for."""
 
 
-def request_id(run_id: str, activity_id: str, reuses: int) -> str:
-    return f"{run_id}.{activity_id}" + f".{reuses}" * bool(reuses)
+def request_id(run_id: str, name: str) -> str:
+    return f"{run_id}.{name}"
 
 
 def beside(task_queue: str) -> str:

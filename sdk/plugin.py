@@ -81,7 +81,7 @@ class Onceward(SimplePlugin):
         age = None if prune_after is None else seconds("prune_after", prune_after)
         reconciler = Reconciler(self.engine, seconds("sweep_every", sweep_every), age)
         self._due = reconciler.due
-        self._guarded = Failures(self.engine.ledger, self.pairing).guarded
+        self._guarded = Failures(self.engine.ledger, self.pairing, self._guard.activities).guarded
         self._activities = (
             self._guarded,
             ours.check,

@@ -90,7 +90,7 @@ class Trial:
     async def send(self) -> Answer:
         limit = self._declared.send_timeout
         outbound = self._within(limit)
-        watch = calls.new_watch(self._destination, outbound.reference)
+        watch = calls.new_watch(self._destination, outbound)
         sending = asyncio.create_task(calls.send(self._destination, outbound, watch))
         await asyncio.wait([sending], timeout=limit + 1)
         sending.cancel()

@@ -22,6 +22,7 @@ from temporalio.exceptions import ActivityError, ApplicationError, FailureError
 
 from onceward.core import messages
 from onceward.core.messages import Failed, Rerun, pack
+from onceward.core.rules import rule
 from onceward.workflows.handles import RecoveringHandle
 from onceward.workflows.waiting import RETRY, until_done
 
@@ -67,14 +68,21 @@ class _Outbound(worker.WorkflowOutboundInterceptor):
     def _start(self, start: Callable[[Any], Handle], input: Start) -> Handle:
         if input.activity.startswith("onceward."):
             return start(input)
-        reuses = 0
-        if chosen := input.activity_id:  # An id that is used again names another request.
-            if reuses := self._uses[chosen]:
-                input.headers = {**input.headers, messages.REUSES: _header(reuses)}
-            self._uses[chosen] += 1
-        call = _Call(self, dataclasses.replace(input), input, reuses, workflow.time())
+        name = self._name(input)
+        if name:
+            input.headers = {**input.headers, messages.REQUEST: _header(name)}
+        call = _Call(self, dataclasses.replace(input), input, name, workflow.time())
         return cast(Handle, RecoveringHandle(start(input), call.recover))
 
+    def _name(self, input: Start) -> str | None:
+        """For the request, where the activity's id won't do. A local one's is in no history."""
+        local = isinstance(input, worker.StartLocalActivityInput)
+        if not (given := "local" if local else input.activity_id):
+            return None
+        self._uses[given] += 1
+        return f"{given}.{self._uses[given]}" if local or self._uses[given] > 1 else None
+
+    @rule("a guarded activity's failure is checked before its workflow hears of it")
     def checks(self, activity: str, queue: str, waiting: bool) -> bool:
         """Whether this failure is looked into. The history keeps the answer, for a replay."""
         self._failures += 1
@@ -94,7 +102,7 @@ class _Call:
     """As the workflow gave it."""
     started: Start
     """As other interceptors left it."""
-    reuses: int
+    name: str | None
     began: float
 
     @property
@@ -111,31 +119,28 @@ class _Call:
         return self.began + limit.total_seconds() if limit else None
 
     def recover(self, error: FailureError, cancelled: bool) -> Coroutine[Any, Any, Any] | None:
-        if not isinstance(error, ActivityError) or _type(error.cause) in _FINAL:
-            return None
-        remote = isinstance(self.started, worker.StartActivityInput)
-        timed_out = remote and isinstance(error.cause, exceptions.TimeoutError)
-        if timed_out and not (error.started_event_id or _beneath(error.cause)):
+        cause = _cause(error)
+        unstarted = isinstance(error, ActivityError) and not error.started_event_id
+        if unstarted and isinstance(cause, exceptions.TimeoutError) and not cause.cause:
             return None  # No attempt began, and there may be no worker to ask.
-        if not self.outbound.checks(self.asked.activity, self.queue, _waits(error.cause)):
+        if _type(cause) in _FINAL:
+            return None
+        if not self.outbound.checks(self.asked.activity, self.queue, _waits(error)):
             return None
         return self._cancel(error) if cancelled else self._settle(error)
 
-    async def _settle(self, error: ActivityError) -> Any:
-        try:
-            if not (_waits(error.cause) or await self._guarded(error)):
+    async def _settle(self, error: FailureError) -> Any:
+        with suppress(asyncio.CancelledError):
+            if not await self._guarded(error):
                 raise error
             return await self._rerun(error)
-        except (asyncio.CancelledError, ActivityError) as ended:
-            if not exceptions.is_cancelled_exception(ended):
-                raise
         return await self._cancel(_with_cause(error, exceptions.CancelledError()))
 
-    async def _rerun(self, error: ActivityError) -> Any:
-        last, pause = _own(error.cause), self.policy.initial_interval
+    async def _rerun(self, error: FailureError) -> Any:
+        last, pause, not_before = _own(_cause(error)), self.policy.initial_interval, 0.0
         while True:
             try:
-                return await until_done(partial(self._start, error, leaving=False))
+                return await until_done(partial(self._start, error, not_before))
             except ActivityError as failure:
                 cause = failure.cause
             if isinstance(cause, ApplicationError) and cause.type == messages.ENDED:
@@ -145,10 +150,13 @@ class _Call:
             if _type(cause) in _FINAL:
                 raise _with_cause(error, cause)
             last = _own(cause) or last
-            if _type(cause) != "EffectUnknown":
+            # Not by a timer, since only a pending activity shows that the workflow still waits.
+            if _type(cause) == "EffectPending":
+                not_before = workflow.time() + pause.total_seconds()
+            elif _type(cause) != "EffectUnknown":  # It did not even come to the guard.
                 await workflow.sleep(pause)
-                longest = self.policy.maximum_interval or 100 * self.policy.initial_interval
-                pause = min(pause * self.policy.backoff_coefficient, longest)
+            longest = self.policy.maximum_interval or 100 * self.policy.initial_interval
+            pause = min(pause * self.policy.backoff_coefficient, longest)
 
     def _final(self, ended: ApplicationError, last: BaseException | None) -> BaseException | None:
         """The ledger keeps only the name of an exception, so the one that was seen is better."""
@@ -162,47 +170,54 @@ class _Call:
             return last or said
         return last if last and not raised_now and _type(last) == _type(said) else said
 
-    async def _cancel(self, error: ActivityError) -> Any:
+    async def _cancel(self, error: FailureError) -> Any:
         """This waits out nothing. The activity fails if it was not sent, and else is cancelled."""
         unsent = False
-        with suppress(ActivityError):
-            if _waits(error.cause) or await self._guarded(error, _CANCEL_WITHIN):
-                try:
-                    await self._start(error, leaving=True)
-                except ActivityError as failure:
-                    unsent = _type(failure.cause) in (messages.ENDED, messages.UNGUARDED)
+        try:
+            if await self._guarded(error, _CANCEL_WITHIN):
+                await self._start(error, leaving=True)
             else:
                 unsent = True
+        except FailureError as failure:
+            unsent = _type(_cause(failure)) in (messages.ENDED, messages.UNGUARDED)
         raise error if unsent else asyncio.CancelledError
 
-    async def _guarded(self, error: ActivityError, within: timedelta | None = None) -> bool:
-        run, name = workflow.info(), self.asked.activity
-        request_id = messages.request_id(run.run_id, error.activity_id, self.reuses)
-        unanswered = not isinstance(error.cause, ApplicationError)
-        failed = pack(Failed(self.queue, name, run.workflow_id, request_id, unanswered))
+    async def _guarded(self, error: FailureError, within: timedelta | None = None) -> bool:
+        if _waits(error):
+            return True
+        run, unanswered = workflow.info(), not isinstance(_cause(error), ApplicationError)
+        request_id = messages.request_id(run.run_id, self.name or _activity_id(error) or "")
+        failed = Failed(self.queue, self.asked.activity, run.workflow_id, request_id, unanswered)
         options: dict[str, Any] = {
+            "arg": pack(failed),
             "start_to_close_timeout": timedelta(seconds=30),
             "schedule_to_close_timeout": within,
             "retry_policy": RetryPolicy(maximum_interval=timedelta(minutes=5)),
         }
-        guarded: bool | None = await workflow.execute_local_activity(
-            messages.GUARDED, failed, local_retry_threshold=timedelta(seconds=2), **options
-        )
-        if guarded is None:
-            guarded = await workflow.execute_activity(
-                messages.GUARDED, failed, task_queue=messages.beside(self.queue), **options
+        try:
+            guarded: bool | None = await workflow.execute_local_activity(
+                messages.GUARDED, local_retry_threshold=timedelta(seconds=2), **options
             )
+            if guarded is None:
+                guarded = await workflow.execute_activity(
+                    messages.GUARDED, task_queue=messages.beside(self.queue), **options
+                )
+        except FailureError:  # Only a cancel ends it, or the time that a cancel allows.
+            raise asyncio.CancelledError from None
         return bool(guarded)
 
-    def _start(self, error: ActivityError, leaving: bool) -> asyncio.Task[Any]:
+    def _start(
+        self, error: FailureError, not_before: float = 0, leaving: bool = False
+    ) -> asyncio.Task[Any]:
         asked, policy = self.asked, self.policy
         rerun = Rerun(
-            error.activity_id,
+            asked.activity_id or _activity_id(error),
             self.began,
             policy.maximum_attempts,
             [*(policy.non_retryable_error_types or ())],
             self.until,
-            seen=_waits(error.cause),
+            min(not_before, self.until or not_before),
+            seen=_waits(error),
             leaving=leaving,
         )
         given = {it.name: getattr(asked, it.name) for it in dataclasses.fields(asked)}
@@ -237,22 +252,29 @@ def _type(error: BaseException | None) -> str | None:
     return error.type if isinstance(error, ApplicationError) else None
 
 
-def _waits(error: BaseException | None) -> bool:
+def _cause(error: FailureError) -> BaseException | None:
+    """Temporal wraps the failure of an activity, unless that is local."""
+    return error.cause if isinstance(error, ActivityError) else error
+
+
+def _activity_id(error: FailureError) -> str | None:
+    return error.activity_id if isinstance(error, ActivityError) else None
+
+
+def _waits(error: FailureError) -> bool:
     """Whether the guard said that the effect is not settled. A timeout holds the last failure."""
-    timed_out = isinstance(error, exceptions.TimeoutError)
-    return _type(_beneath(error) if timed_out else error) in _WAITING
+    cause = _cause(error)
+    return _type(cause.cause if isinstance(cause, exceptions.TimeoutError) else cause) in _WAITING
 
 
 def _own(error: BaseException | None) -> BaseException | None:
     """The function's failure or Temporal's, from beneath the guard's."""
-    return _beneath(error) if _type(error) in _WAITING else error
+    return error.__cause__ if error and _type(error) in _WAITING else error
 
 
-def _beneath(error: BaseException | None) -> BaseException | None:
-    return error.__cause__ if error else None
-
-
-def _with_cause(error: ActivityError, cause: BaseException | None) -> ActivityError:
+def _with_cause(error: FailureError, cause: BaseException | None) -> FailureError:
+    if not isinstance(error, ActivityError):
+        return cause if isinstance(cause, FailureError) else error
     if cause is error.cause:
         return error
     other = ActivityError(

@@ -95,6 +95,8 @@ class ResultAwaited(_Fact, frozen=True, tag="result_awaited"):
 class Inherited(_Fact, frozen=True, tag="inherited"):
     """A retry came whose earlier attempts may have been made by code without Onceward."""
 
+    request_id: str = ""
+
 
 class Linked(_Fact, frozen=True, tag="linked"):
     """While this effect stands, another counts as reversed."""

@@ -114,6 +114,8 @@ def apply(record: Record, event: Event, at: float) -> State | None:
             record.awaits_result = event.caller
         case events.Inherited():
             record.round.inherited_at = at
+            if event.request_id:  # Or its next turn would begin the inquiry again.
+                record.heard = [*record.heard, f"inherited:{event.request_id}"][-HEARD:]
         case events.Linked():
             record.reverses = event.reverses
         case events.Reinstated():

@@ -46,7 +46,7 @@ def request(
     route, record = _begin(draft, route), draft.record
     if inherited and not (record.proof or record.knows(caller.request_id)):
         draft.name(intent.subject, route.destination)
-        draft.emit(events.Inherited())
+        draft.emit(events.Inherited(caller.request_id))
     if withdrawal.spent(draft, caller, attempts) and withdrawal.unsent(draft, route):
         return withdrawal.give_up(draft, route, intent, caller)
     withdrawal.renew(draft, intent, caller)

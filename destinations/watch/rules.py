@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from onceward.core.model.answers import Ambiguous, Answer, HttpRequest, NotSent, Rejected
 from onceward.core.model.declaration import Declaration
 from onceward.core.rules import rule
+from onceward.destinations.base import Outbound
 from onceward.destinations.secrets import public_path
 
 _READS = ("GET", "HEAD", "OPTIONS")
@@ -64,8 +65,8 @@ class Request:
 class Watch:
     """The requests of one send. It only ever takes belief away."""
 
-    def __init__(self, declared: Declaration, reference: str) -> None:
-        self._declared, self._reference = declared, reference
+    def __init__(self, declared: Declaration, outbound: Outbound) -> None:
+        self._declared, self._outbound = declared, outbound
         self._requests: list[Request] = []
         self._began = time.monotonic()
         self._answer: Answer | None = None
@@ -93,12 +94,13 @@ class Watch:
         self._stop_retry(request, body_known=True)
 
     def _key(self, headers: Mapping[str, str]) -> str | None:
-        if self._declared.key_window is None:
+        # The claim's deadline is what keeps a replay inside the key's window.
+        if self._declared.key_window is None or self._outbound.remaining <= 0:
             return None
         keys = (
             value
             for name, value in headers.items()
-            if "idempoten" in name.lower() or self._reference in value
+            if "idempoten" in name.lower() or self._outbound.reference in value
         )
         return " ".join(sorted(keys)) or None
 

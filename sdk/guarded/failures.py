@@ -1,5 +1,7 @@
 """Telling a workflow whether an activity that has failed is guarded. It may know only a name."""
 
+from collections.abc import Collection
+
 from temporalio import activity
 
 from onceward.activities.pairing import Pairing
@@ -11,15 +13,18 @@ _NEWEST = 200
 
 
 class Failures:
-    def __init__(self, ledger: Ledger, pairing: Pairing) -> None:
-        self._ledger, self._pairing = ledger, pairing
+    def __init__(
+        self, ledger: Ledger, pairing: Pairing, known: Collection[tuple[str, str]]
+    ) -> None:
+        self._ledger, self._pairing, self._known = ledger, pairing, known
 
     @activity.defn(name=messages.GUARDED)
     async def guarded(self, message: Message) -> bool | None:
         """None if only the workers of the activity's own queue can tell."""
         failed, info = unpack(message, Failed), activity.info()
         ledger = await self._ledger.open()  # A worker that takes no activities has not.
-        if not await ledger.read(facts.guarded, failed.task_queue, failed.activity):
+        named = (failed.task_queue, failed.activity)
+        if not (named in self._known or await ledger.read(facts.guarded, *named)):
             elsewhere = failed.unanswered and info.is_local and failed.task_queue != info.task_queue
             foreign = elsewhere and await self._pairing.foreign(
                 activity.client(), failed.task_queue

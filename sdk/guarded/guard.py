@@ -42,14 +42,15 @@ class Guard(worker.Interceptor):
         self._engine, self._converter = engine, DataConverter.default
         self._guarded: dict[str, Guarded] = {}
         self._known_since: dict[str, float] = {}
-        self._activities: set[tuple[str, str]] = set()
+        self.activities: set[tuple[str, str]] = set()
+        """By task queue and name."""
 
     def adopt(self, queue: str, activities: Iterable[Any], converter: DataConverter) -> None:
         """Route a worker's activities, so that their doubts are probed between their attempts."""
         self._converter = converter
         for function in activities:
             if spec := spec_of(function):
-                self._activities.add((queue, name_of(function)))
+                self.activities.add((queue, name_of(function)))
                 method = function if hasattr(function, "__once__") else function.__call__
                 owner = getattr(method, "__self__", None)
                 if owner is not None or not takes_self(spec.function):
@@ -62,8 +63,8 @@ class Guard(worker.Interceptor):
     async def open(self) -> None:
         for guarded in self._guarded.values():
             await self._register(guarded)
-        if self._activities:
-            await self._engine.ledger.run(facts.note_guarded, self._activities)
+        if self.activities:
+            await self._engine.ledger.run(facts.note_guarded, self.activities)
 
     def intercept_activity(
         self, next: worker.ActivityInboundInterceptor
@@ -112,7 +113,7 @@ class Guard(worker.Interceptor):
             raise ApplicationError(str(error), type="InvalidEffect", non_retryable=True) from None
         run_id = info.workflow_run_id or info.activity_run_id or ""
         caller = Caller(
-            messages.request_id(run_id, info.activity_id, task.reuses),
+            messages.request_id(run_id, task.name or info.activity_id),
             workflow_id=info.workflow_id,
             activity=info.activity_type,
         )

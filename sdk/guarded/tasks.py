@@ -5,7 +5,7 @@ import dataclasses
 import math
 import threading
 from contextvars import ContextVar
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import msgspec
@@ -25,7 +25,7 @@ from onceward.guarded.destination import non_retryable, type_name
 @dataclasses.dataclass
 class Task:
     rerun: Rerun | None = None
-    reuses: int = 0
+    name: str | None = None
     told: Told | None = None
     """Where the guard left the effect, if it raised."""
     error: Exception | None = None
@@ -98,8 +98,8 @@ class Inbound(worker.ActivityInboundInterceptor):
         task = self._task
         RUNNER.set(self._runner)
         TASK.set(task)
-        if header := input.headers.get(messages.REUSES):
-            task.reuses = int(header.data)
+        if header := input.headers.get(messages.REQUEST):
+            task.name = msgspec.json.decode(header.data, type=str)
         if header := input.headers.get(messages.RERUN):
             task.rerun = msgspec.json.decode(header.data, type=Rerun)
         rerun, direct = task.rerun, spec_of(input.fn) is not None
@@ -107,6 +107,13 @@ class Inbound(worker.ActivityInboundInterceptor):
             # It has lost its decorator, or only calls a guarded function. Its own failure stands.
             kind = "EffectUnknown" if rerun.seen else messages.UNGUARDED
             raise ApplicationError("It is not run again", type=kind, non_retryable=True)
+        if rerun and (early := rerun.not_before - activity.info().started_time.timestamp()) > 0:
+            raise ApplicationError(
+                "It waits for its next attempt",
+                type="EffectPending",
+                next_retry_delay=timedelta(seconds=early),
+                category=ApplicationErrorCategory.BENIGN,
+            )
         try:
             return await super().execute_activity(input)
         except CancelledError:
@@ -133,7 +140,7 @@ class _Outbound(worker.ActivityOutboundInterceptor):
             return info
         return dataclasses.replace(
             info,
-            activity_id=rerun.activity_id,
+            activity_id=rerun.activity_id or info.activity_id,
             attempt=info.attempt + 1,
             scheduled_time=datetime.fromtimestamp(rerun.scheduled_at, UTC),
             retry_policy=RetryPolicy(

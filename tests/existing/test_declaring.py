@@ -1,5 +1,6 @@
 """`once` with no worker: mistakes, unit tests, type checkers, and values on their way back."""
 
+import math
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -9,10 +10,12 @@ from pathlib import Path
 import pytest
 from pydantic import HttpUrl
 from temporalio import activity
+from temporalio.converter import DataConverter
 from temporalio.testing import ActivityEnvironment
 
 from onceward import ConfigError, InvalidEffect, current, once
 from onceward.core import values
+from onceward.guarded.results import Results
 from onceward.guarded.signature import Shape
 from tests.support.command import ROOT
 
@@ -77,12 +80,17 @@ def test_a_probe_with_no_caller_gets_the_same_arguments():
 
 
 def test_a_result_comes_back_the_same_or_not_at_all():
-    shape = Shape(ship, "ship", ["order"], ())
-    for result in (0.1, 5, None, {"truncated": True}):
-        assert repr(shape.restored(shape.stored(result))) == repr(result)
-    for result in (Decimal("0.10"), (1, 2), object(), "x" * 5000):
-        with pytest.raises(LookupError):
-            shape.restored(shape.stored(result))
+    results = Results(float, DataConverter.default.payload_converter)
+    for result in (0.1, 5, None, {"truncated": True}, "\0é" * 5000, b"\xff", math.inf, 10**200):
+        assert repr(results.restored(values.dumps(results.stored(result)))) == repr([result])
+    assert results.stored(object()) is None
+
+
+def test_results_that_format_2_stored_still_read():
+    results = Results(Decimal, DataConverter.default.payload_converter)
+    assert repr(results.restored('{"value":"0.10"}')) == "[Decimal('0.10')]"
+    assert results.restored('{"json":{"id":5}}') == [{"id": 5}]
+    assert results.restored('{"part":{"value":1},"truncated":true}') == results.restored(None) == []
 
 
 def test_mypy_sees_the_signature():

@@ -165,14 +165,17 @@ async def test_what_each_exception_means(onceward_env):
         assert (await failure(ask("busy"))).type == "Busy"
         assert await ask("busy", 0) == "busy"
 
-        doubt = await failure(ask("lost"))
-        assert (doubt.type, doubt.non_retryable) == ("EffectUnknown", False)
-        assert (doubt.cause.type, doubt.cause.message) == ("TimeoutError", "reset")
-        assert (await failure(ask("lost", 2))).type == "EffectUnknown"
+        # Its workflow waits. In Temporal's UI, the activity's last failure says why.
+        lost = await env.start(Call.run, "pay", ["lost"], 0)
 
-        assert await ask("large") == "x" * 5000
-        large = await failure(ask("large", 0))
-        assert (large.type, large.non_retryable) == ("EffectResultUnavailable", True)
+        async def last_failure():
+            pending = (await lost.describe()).raw_description.pending_activities
+            return pending and pending[0].last_failure.application_failure_info.type
+
+        assert await eventually(last_failure) == "EffectUnknown"
+        await lost.terminate()
+
+        assert await ask("large") == await ask("large") == "x" * 5000
 
         assert (await failure(ask(" ", 0))).type == "InvalidEffect"
     assert tries == ["declined", "busy", "busy", "lost", "large"]

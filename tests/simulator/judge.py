@@ -1,6 +1,7 @@
 """What must hold, checked against the destination's own record."""
 
 import json
+import math
 from collections import Counter, defaultdict
 
 from onceward import Outcome, OutcomeKind, State
@@ -20,7 +21,7 @@ class Judge:
         self.callers, self.credited = {}, defaultdict(set)
         self.shared_commits, self.ever_claimed = 0, set()
         self.claimed_at, self.capped, self.denied = [], 0, set()
-        self.spends = {}
+        self.spends, self.claims, self.denied_by_the_gate = {}, Counter(), set()
         self.budgeted, self.landings, self.passed = 0, [], set()
         self.into_outage, self.quiet = Counter(), (0, 0)
 
@@ -86,6 +87,8 @@ class Judge:
         self.budgeted += told.hold is Hold.BUDGET
         if told.kind is OutcomeKind.DENIED:
             self.denied.add(told.effect_id)
+            if "gave up" not in told.message:
+                self.denied_by_the_gate.add(told.effect_id)
         if told.receipt:
             made = provider.live(told.effect_id) or provider.failed(told.effect_id)
             self.require(made, f"told {told.kind} of nothing")
@@ -106,6 +109,7 @@ class Judge:
 
     def _claimed(self, claim):
         self.ever_claimed.add(claim.subject.effect_id)
+        self.claims[claim.request_id] += 1
         operator, caller = self.world.operator, self.callers.get(claim.request_id)
         self.require(claim.subject.effect_id not in operator.cancelled, "a send after a cancel")
         self.require(not operator.paused, "a send during a pause")
@@ -172,11 +176,33 @@ class Judge:
         return self.plan.blind in ("for good", "frozen index")
 
     def _rerouted(self, record):
-        return record.destination != "provider"
+        return record.destination != ("payment" if self.plan.guarded else "provider")
+
+    def failed(self, transfer, failure):
+        """A guarded activity has failed, and its workflow compensates."""
+        self.require(failure not in ("EffectUnknown", "EffectPending"), "a wait became a failure")
+        used_up = self.claims[transfer.request_id] >= (transfer.attempts or math.inf)
+        gave_up = failure in ("Busy", "Lost", "TimeoutError", "EffectWithdrawn")
+        excused = transfer.out_of_time() or transfer.effect_id in self.denied_by_the_gate
+        self.require(not gave_up or used_up or excused, "it failed with attempts left")
+
+    def transferred(self, transfer):
+        """At the end, by what the workflow did and what the destination holds."""
+        provider, effect_id = self.world.provider, transfer.effect_id
+        self.require(transfer.ended, "a workflow never ended")
+        if transfer.result:
+            made = [it.id for it in provider.made if it.effect_id == effect_id]
+            self.require(transfer.result in made, "it returned what does not exist")
+        if transfer.compensated and not (self.plan.broken or transfer.hedged):
+            senders = {each.sender for each in provider.live(effect_id)}
+            self.require(transfer.request_id not in senders, "it happened, and was compensated")
+            detached = effect_id in self.world.transfers.detached
+            self.require(detached or "service" not in senders, "sent for a workflow that went on")
 
     def finished(self, record, told):
         """A last caller, with every right to send, must get an end or a reason to need a person."""
         plan, live = self.plan, self.world.provider.live(record.effect_id)
+        self.require(not record.renewable, "a withdrawal barred a later request")
         if told.kind.final:
             closed_blind = self._hedged(told) and (
                 self._sightless() or plan.picky or not plan.probes

@@ -41,22 +41,25 @@ class VirtualLoop(asyncio.BaseEventLoop):
 
     def call_at(self, when, callback, *args, context=None):
         when -= self.time() - self.now
-        return super().call_at(when, self._step, callback, args, context=context)
+        context = contextvars.copy_context() if context is None else context
+        return super().call_at(when, self._step, callback, args, context, context=context)
 
     def call_soon(self, callback, *args, context=None):
         if self._closed:  # A dead process's coroutine is being collected.
             return None
-        self._ready.append(handle := asyncio.Handle(self._step, (callback, args), self, context))
+        context = contextvars.copy_context() if context is None else context
+        handle = asyncio.Handle(self._step, (callback, args, context), self, context)
+        self._ready.append(handle)
         return handle
 
-    def _step(self, callback, args):
+    def _step(self, callback, args, context):
         process = PROCESS.get()
         if process and process.responsive:
             self.before_step(process)
         if process is None or process.responsive:
             callback(*args)
         elif not process.dead:
-            process.backlog.append((callback, args, contextvars.copy_context()))
+            process.backlog.append((callback, args, context))
 
     def outside(self, delay, callback, *args):
         """Schedule something that happens whatever becomes of the current process."""

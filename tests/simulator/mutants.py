@@ -69,9 +69,9 @@ async def send_on_an_unconfirmed_claim(_, engine, route, effect_id, decide, need
 
 
 @mutant("nothing is sent past its deadline", lambda p: bounded(p) and p.rates["freeze"] > 0.02)
-async def send_after_the_deadline(original, destination, outbound):
+async def send_after_the_deadline(original, destination, outbound, watch):
     object.__setattr__(outbound, "deadline", float("inf"))
-    return await original(destination, outbound)
+    return await original(destination, outbound, watch)
 
 
 @mutant("an expired claim is a doubt")
@@ -406,6 +406,60 @@ def a_stub_forgets_its_objects(original, record):
 def a_resend_takes_the_latest_wording(original, draft, route, allowed, intent, *rest):
     claim = original(draft, route, allowed, intent, *rest)
     return replace(claim, payload=intent.payload) if intent else claim
+
+
+def guarded(plan):
+    return plan.guarded and not (plan.broken or plan.restore)
+
+
+@mutant("a write in doubt does not leave again", guarded)
+def an_sdk_may_retry(*_, **named):
+    pass
+
+
+@mutant("a refusal speaks only for the write that it answers", guarded)
+def any_refusal_is_believed(*_):
+    return []
+
+
+@mutant("a guarded activity's failure is checked before its workflow hears of it", guarded)
+def the_last_failure_goes_to_the_workflow(*_):
+    return False
+
+
+@mutant("a guarded activity's failure is checked before its workflow hears of it", guarded)
+def a_timeout_is_not_checked(original, outbound, activity, queue, waiting):
+    return waiting and original(outbound, activity, queue, waiting)
+
+
+@mutant("only a send spends an attempt", guarded)
+def a_hold_spends_the_attempts(original, draft, caller, attempts):
+    return original(draft, caller, attempts) or bool(draft.record.hold and attempts < 9)
+
+
+@mutant("an activity fails only with nothing in doubt", guarded)
+def an_activity_gives_up_in_doubt(original, draft, route):
+    return original(draft, route) or draft.record.state is State.AMBIGUOUS
+
+
+@mutant("a request is withdrawn before its activity fails", guarded)
+def a_failed_request_stays_alive(*_):
+    pass
+
+
+@mutant("a withdrawal does not bar a later request", guarded)
+def a_withdrawal_is_for_good(*_):
+    pass
+
+
+@mutant("a workflow that lacks its result is on a list", guarded)
+def a_missing_result_is_on_no_list(*_, **named):
+    pass
+
+
+@mutant("nothing is sent for a workflow that has gone on", guarded)
+def an_operator_sends_for_any_workflow(*_):
+    return False
 
 
 def hunt(name, monkeypatch, seeds):

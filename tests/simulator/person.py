@@ -59,6 +59,13 @@ class Person:
             await self._decide(self.world.intents[0].subject.effect_id, (Verb.REVERSE, Verb.REOPEN))
             self.world.cluster.wake()
 
+    async def attend(self, record):
+        """Work on the list of what needs a person, and on nothing else."""
+        if record.attention:
+            verbs = (Verb.APPROVE, Verb.MARK_DONE, Verb.RESEND, Verb.RELEASE, Verb.ABANDON)
+            await self._decide(record.effect_id, verbs, then_reopen=False)
+            self.world.cluster.wake()
+
     async def reopen_failures(self):
         ids = [each.subject.effect_id for each in self.world.intents]
         failed = [each for each in ids if self.world.record(each).progress == "failed"]
@@ -82,7 +89,8 @@ class Person:
 
     def act(self, verb, record):
         world, effect_id = self.world, record.effect_id
-        world.apply(effect_id, lambda d: actions.act(d, verb, BY, record.version, Detail()))
+        detail = world.transfers.detail(verb, record) if world.plan.guarded else Detail()
+        world.apply(effect_id, lambda d: actions.act(d, verb, BY, record.version, detail))
         if verb is Verb.APPROVE:
             with world.store.engine.connect() as connection:
                 shown = history(connection, effect_id).payloads[record.binding.digest]
@@ -111,14 +119,14 @@ class Person:
             happened = world.provider.happened(subject.effect_id)
             world.judge.require(not happened, 'told "cancelled", yet it happened')
 
-    async def _decide(self, effect_id, among=Verb):
+    async def _decide(self, effect_id, among=Verb, then_reopen=True):
         world, provider = self.world, self.world.provider
         record = world.record(effect_id)
         live, absent = provider.live(effect_id), not provider.happened(effect_id)
         at_rest = not provider.arriving(effect_id) and record.last_claim.deadline < world.clock()
         true = {
             Verb.APPROVE: True,
-            Verb.MARK_DONE: live and live[-1].reference == record.reference,
+            Verb.MARK_DONE: live and (live[-1].reference == record.reference or record.proof),
             Verb.RESEND: absent,
             Verb.RELEASE: absent,
             Verb.ABANDON: absent,
@@ -151,7 +159,10 @@ class Person:
                 self.resent.discard(effect_id)
                 self.cancelled.discard(effect_id)
                 self.forgotten_reopenings += self.doomed
-            elif verb in (Verb.REVERSE, Verb.ABANDON):  # Usually done in order to send it afresh.
+            elif then_reopen and verb in (
+                Verb.REVERSE,
+                Verb.ABANDON,
+            ):  # Usually done in order to send it afresh.
                 await self._decide(effect_id)
 
     def _may_reopen(self):

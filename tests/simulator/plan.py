@@ -76,6 +76,8 @@ class Plan:
     prunings: int
     busy: bool
     """The operator reverses and reopens whatever can be, as soon as it can be."""
+    guarded: bool
+    """Its requests come from guarded activities, in workflows that compensate on a failure."""
     scripted: bool
     """It begins with a reversal and a reopening, or its restore forgets the end of a cancel."""
     picky: bool
@@ -118,6 +120,7 @@ class Plan:
             prunings=0 if may_go_blind else rare.choice([0, 0, 0, 0, 3, 8]),
             picky=restore and traits["bounded"] and rare.random() < 0.25,
             busy=not outage and Random(f"busy {seed}").random() < 0.1,
+            guarded=seed % 6 == 3 and not outage,
             scripted=seed % 7 == 5,
             max_resends=random.choice([0, 1, 1, 3]),
             concurrency=random.choice([1, 8]),
@@ -130,6 +133,9 @@ class Plan:
         )
         if plan.budgeted:
             plan = replace(plan, effects=3, inherited=False)
+        if plan.guarded:
+            simple = {"change": None, "blind": None, "inherited": False, "finishing": False}
+            plan = replace(plan, replays=None, picky=False, scripted=False, busy=False, **simple)
         if outage:
             # Alone, unless it is stormy, so that the sends which it draws can be counted.
             rates = plan.rates if outage == "stormy" else dict.fromkeys(FAULTS, 0)

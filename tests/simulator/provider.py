@@ -20,6 +20,7 @@ class Made:
     undone: bool = False
     note: str | None = None
     status: str = "pending"
+    sender: str | None = None
 
 
 class Provider:
@@ -123,7 +124,7 @@ class Provider:
                 lag = self.world.random.uniform(0, WATCH_FOR / 2)
             name = f"obj_{len(self.made)}"
             made = Made(name, effect_id, account.name, outbound.reference, now + lag)
-            made.note = outbound.fields.get("note")
+            made.note, made.sender = outbound.fields.get("note"), getattr(account, "sender", None)
             self.made.append(made)
             if self.plan.finishing:
                 self._finish(made, "pending")

@@ -17,6 +17,7 @@ from onceward import Authority
 from onceward.activities import notices
 from onceward.activities.engine import Engine
 from onceward.activities.reconciler import Reconciler
+from onceward.activities.routes import Routes
 from onceward.activities.temporal import Activities
 from onceward.activities.vouching import Voucher
 from onceward.core.messages import Perform, Request, outcomes_of, pack
@@ -39,6 +40,7 @@ from tests.simulator.person import BY, Person
 from tests.simulator.plan import CHAOS, WATCH_FOR, Plan
 from tests.simulator.provider import Provider
 from tests.simulator.store import EPOCH, SimulatedLedger, store
+from tests.simulator.transfers import Transfers
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,9 @@ class Worker(Process):
     def __init__(self, world, change):
         super().__init__(skew=world.random.uniform(-1000, 1000))
         self.world, self.change = world, change
-        routes = program.routes(world, change)
+        routes = Routes({}) if world.plan.guarded else program.routes(world, change)
         self.engine = Engine(SimulatedLedger(world), routes, f"w{next(world.names)}")
+        self.guard = world.transfers.guard(self.engine) if world.plan.guarded else None
         self.activities = Activities(self.engine)
         if world.plan.restore or world.seed % 10 == 0:  # Elsewhere it can only be a false alarm.
             voucher = Voucher(self.engine.ledger, world.cluster.notes, "")
@@ -102,6 +105,9 @@ class World:
         self.intents = [
             intent_of(self.model(key=key, amount=key + 2), "s") for key in range(self.plan.effects)
         ]
+        self.transfers = Transfers(self)
+        if self.plan.guarded:
+            self.intents = self.transfers.intents()
         self.names, self.tasks = itertools.count(), []
         self.workers = [self._worker() for _ in range(self.plan.workers)]
         self.restores, self.unannounced, self.promised = 0, 0, set()
@@ -166,6 +172,9 @@ class World:
         return self.cluster.start(caller.workflow_id, workflow)
 
     async def _request(self):
+        if self.plan.guarded:
+            self.transfers.start()
+            return
         random = self.random
         caller = self._caller(workflow=random.random() < 0.7)
         keys = random.sample(range(self.plan.effects), random.randint(1, self.plan.effects))
@@ -368,7 +377,9 @@ class World:
         for effect_id in ids:
             promised = effect_id in self.promised and not self.record(effect_id).reopenings
             self.judge.healed(self.record(effect_id), promised)
-        if self.random.random() < 0.5 and (approved := self.operator.approve_all()):
+        if self.plan.guarded:
+            await self.transfers.see_through()
+        elif self.random.random() < 0.5 and (approved := self.operator.approve_all()):
             await asyncio.sleep(WATCH_FOR)
             for effect_id in approved:
                 self.judge.let_go(self.record(effect_id))
@@ -388,7 +399,10 @@ class World:
 
     def run(self):
         try:
-            with patch("uuid.uuid4", lambda: UUID(int=next(self.names) << 96)):
+            with (
+                patch("uuid.uuid4", lambda: UUID(int=next(self.names) << 96)),
+                self.transfers.imitated(),
+            ):
                 self.loop.run_until_complete(asyncio.wait_for(self._run(), 1000))
         except TimeoutError:
             self.judge.require(False, "the run never ended")
@@ -407,6 +421,8 @@ class World:
             "restores that nobody declared": self.unannounced,
             "waits for a budget": self.judge.budgeted,
             "later failures": sum(it.status == "failed" for it in self.provider.made),
+            "guarded activities": len(self.transfers.all),
+            "compensations": sum(it.compensated for it in self.transfers.all),
             "prunings": self.pruned,
             "outages": int(bool(self.plan.outage)),
             "approvals": self.operator.approvals,
