@@ -10,7 +10,7 @@ FRAMEWORKS := .venv-frameworks
 INSTALL_APART := PYTHONWARNINGS=ignore $(FRAMEWORKS)/bin/pip install --quiet \
 	--constraint tests/frameworks/constraints.txt
 
-.PHONY: demo quick test test-recipes test-frameworks test-containers simulate soak lint install dev
+.PHONY: demo quick test test-recipes test-frameworks test-containers simulate soak transfers lint install dev
 
 demo: install
 	$(BIN)/onceward demo
@@ -31,6 +31,9 @@ simulate: dev
 
 soak: dev
 	$(BIN)/python -m tests.soak
+
+transfers: dev
+	$(BIN)/python -m tests.transfers
 
 # The first run installs the servers, which counts against the timeout.
 test-recipes: dev
