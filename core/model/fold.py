@@ -187,6 +187,7 @@ def _decided(record: Record, waiting: Open, event: events.Decided) -> None:
             waiting.rival = caller
 
 
+@rule("a withdrawn request stays withdrawn")
 def _withdrawn(record: Record, waiting: Open, event: events.Withdrawn) -> None:
     caller = event.caller
     if caller.request_id not in record.withdrawn:

@@ -7,8 +7,9 @@ from random import Random
 
 from onceward import Absent, Ambiguous, Match, NotSent, Ok, Present, Rejected
 from onceward.core.errors import ActionRefused
+from onceward.core.model.callers import Caller
 from onceward.core.model.controls import Order, Target
-from onceward.core.protocol import actions, turns
+from onceward.core.protocol import actions, turns, withdrawal
 from onceward.core.protocol.moves import Claim, Probe
 from tests.support.command import ROOT
 from tests.support.pad import ANA, Pad
@@ -34,6 +35,9 @@ def wander(random):
         elif choice < 0.68 and claims:
             answer = random.choice([Ok("2"), Rejected(""), NotSent(""), Ambiguous("")])
             pad.answer(claims.pop(random.randrange(len(claims))), answer)
+        elif 0.68 <= choice < 0.7:
+            pad.apply(turns.give_up, pad.route, pad.intent(), pad.record.waiter or Caller("x"))
+            pad.apply(withdrawal.renew, pad.intent(), Caller("afresh"))
         elif choice > 0.98:
             pad = Pad(probes=True)  # The ledger forgets it, while answers are still to come.
             pad.order(Order.RESTORE, Target.ALL)

@@ -193,6 +193,10 @@ class Judge:
         if transfer.result:
             made = [it.id for it in provider.made if it.effect_id == effect_id]
             self.require(transfer.result in made, "it returned what does not exist")
+        record = self.world.record(effect_id)
+        if transfer.compensated and record.unowned and not self.world.restores:
+            listed = record.owner.caller.request_id == transfer.request_id
+            self.require(not listed, "it was compensated, and is listed to be sent")
         if transfer.compensated and not (self.plan.broken or transfer.hedged):
             senders = {each.sender for each in provider.live(effect_id)}
             self.require(transfer.request_id not in senders, "it happened, and was compensated")

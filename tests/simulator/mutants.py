@@ -447,6 +447,12 @@ def a_failed_request_stays_alive(*_):
     pass
 
 
+@mutant("a withdrawn request stays withdrawn", lambda p: guarded(p) and p.rates["freeze"] > 0.02)
+def a_frozen_attempt_outlives_its_withdrawal(original, record, waiting, event):
+    original(record, waiting, event)
+    record.withdrawn = []
+
+
 @mutant("a withdrawal does not bar a later request", guarded)
 def a_withdrawal_is_for_good(*_):
     pass

@@ -11,6 +11,17 @@ pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 
 # Where each search starts. If a change to the simulator moves the catch, the search goes on.
 CAUGHT_BY = {
+    "an_sdk_may_retry": 105,
+    "any_refusal_is_believed": 39,
+    "the_last_failure_goes_to_the_workflow": 3,
+    "a_timeout_is_not_checked": 45,
+    "a_hold_spends_the_attempts": 87,
+    "an_activity_gives_up_in_doubt": 51,
+    "a_failed_request_stays_alive": 9,
+    "a_frozen_attempt_outlives_its_withdrawal": 9,
+    "a_withdrawal_is_for_good": 9,
+    "a_missing_result_is_on_no_list": 201,
+    "an_operator_sends_for_any_workflow": 21,
     "whatever_is_settled_is_pruned": 11713,
     "a_failure_counts_each_time_it_is_seen": 646,
     "any_fields_will_do": 1284,
@@ -100,6 +111,7 @@ def test_the_promises_hold(first):
         "waits for a rate cap",
         "mixed deployments",
         "blind probes",
+        "compensations",
     ):
         assert sum(report.tally[fault] for report in reports) > 0
 

@@ -18,7 +18,7 @@ from onceward.core.model.callers import Caller, Signature
 from onceward.core.model.effects import intent_of
 from onceward.core.model.states import State
 from onceward.core.protocol.actions import Verb
-from onceward.ledger import Ledger, history, schema
+from onceward.ledger import Ledger, history, schema, search
 from onceward.service.operations.operator import Operator
 from tests.support.command import onceward
 from tests.upgrade.declared import SCOPE, Coupon, Notice, Payout, Refund, Transfer, fixtures, routes
@@ -154,6 +154,14 @@ async def test_after_its_restore_only_what_was_released_is_sent(engine, recorded
         await engine.perform(intent_of(Notice(order_id=name), SCOPE), Caller("new"))
     made = [each.item["client_ref"] for each in await reference.committed()]
     assert made == [recorded["released"]["reference"]]
+
+
+@using("format-1", "format-2")
+async def test_a_workflow_finds_the_effects_that_it_asked_for(engine, recorded):
+    left = await engine.ledger.history(recorded["left"]["effect_id"])
+    [asker] = {it.event.caller.workflow_id for it in left.entries if hasattr(it.event, "caller")}
+    found = await engine.ledger.read(search.find, search.Filter(workflow_id=asker))
+    assert [each.effect_id for each in found.records] == [left.record.effect_id]
 
 
 async def test_a_ledger_from_a_newer_release_is_refused(ledger_url, tmp_path):

@@ -1,0 +1,92 @@
+"""When a guarded activity's request is withdrawn, and what a later request then meets."""
+
+from onceward import Absent, Ambiguous, Effect, Identity, NotSent, Rejected, State
+from onceward.core.model.callers import Caller
+from onceward.core.model.controls import Order, Target
+from onceward.core.model.effects import intent_of
+from onceward.core.protocol import actions, turns
+from onceward.core.protocol.admit import differing
+from onceward.core.protocol.moves import Claim, Probe
+from tests.support.pad import ANA, Pad
+
+A, B = (Caller(name, workflow_id=name, activity="pay") for name in "ab")
+
+
+def ask(pad, caller, attempts=1, inherited=False, **fields):
+    pad.now += 1
+    given = (f"t{pad.now}", pad.route, pad.intent(**fields), caller, inherited, inherited, attempts)
+    return pad.apply(turns.request, *given)
+
+
+def withdrawn():
+    pad = Pad()
+    pad.answer(ask(pad, A), NotSent("429"))
+    assert ask(pad, A).withdrawn
+    assert (pad.record.state, pad.record.attention) == (State.CANCELLED, None)
+    return pad
+
+
+def test_a_later_request_keeps_the_reference_unless_its_values_differ():
+    same, other = ask(withdrawn(), B), ask(withdrawn(), B, amount=5)
+    assert (other.reference, '"amount":5' in other.payload) == (f"{same.reference}_1", True)
+
+
+def test_a_withdrawn_request_is_not_sent_when_another_has_renewed_the_effect():
+    pad = withdrawn()
+    pad.answer(ask(pad, B, 5), NotSent("429"))
+    assert ask(pad, A, 5).withdrawn
+    assert isinstance(ask(pad, B, 5), Claim)
+
+
+def test_a_cancel_of_a_withdrawn_effect_is_for_good():
+    pad = withdrawn()
+    pad.apply(actions.cancel, pad.record.subject, ANA)
+    assert ask(pad, B).outcome.kind == "denied"
+
+
+def test_a_blocked_request_is_not_sent_once_the_block_is_lifted():
+    pad = Pad()
+    pad.order(Order.BLOCK, Target.ALL)
+    assert ask(pad, A).outcome.kind == "denied"
+    pad.orders.clear()
+    assert ask(pad, A).outcome.kind == "denied"
+    assert isinstance(ask(pad, B), Claim)
+
+
+def test_after_a_restore_a_block_is_no_proof_that_nothing_happened():
+    pad = Pad()
+    for order in (Order.RESTORE, Order.BLOCK):
+        pad.order(order, Target.ALL)
+    pad.now += 60
+    assert (ask(pad, A, 0).outcome.kind, pad.record.attention) == ("unknown", "release")
+
+
+def test_absence_bears_out_a_refusal_that_was_not_believed():
+    options = {"probes": True, "settle_within": 5, "max_resends": 0}
+    rejected, busy = Pad(**options), Pad(**options)
+    rejected.answer(rejected.ask(), Ambiguous("", refusal=Rejected("declined")))
+    assert "declined" in rejected.run(Absent()).outcome.message
+    assert rejected.record.state is State.SETTLED_FAILED
+    busy.answer(busy.ask(), Ambiguous("", refusal=NotSent("429")))
+    assert isinstance(busy.run(Absent()), Claim)
+
+
+def test_two_retries_from_older_code_each_begin_one_inquiry():
+    pad = Pad(probes=True)
+    for caller in (A, B):
+        pad.sight(ask(pad, caller, inherited=True), Absent())
+    pad.now -= 1
+    assert not isinstance(ask(pad, B, inherited=True), Probe)
+
+
+def test_any_type_may_gain_a_field_with_a_default():
+    class Gained(Effect, name="refund.create"):
+        order_id: Identity[str]
+        amount: int = 180
+        currency: str = "USD"
+
+    pad = Pad()
+    pad.ask()
+    for currency, fields in (("USD", ()), ("EUR", ("currency",))):
+        intent = intent_of(Gained(order_id="9410", currency=currency), "acme")
+        assert differing(pad.record, intent) == fields
