@@ -30,7 +30,8 @@ WAKE = "onceward.wake"
 
 RERUN, REQUEST = "onceward-rerun", "onceward-request"
 """Headers of a guarded activity: a `Rerun`, and a name to go by in place of its id."""
-ENDED, WITHDRAWN, UNGUARDED = "EffectEnded", "EffectWithdrawn", "EffectUnguarded"
+RERUN_PREFIX = "onceward.rerun."
+ENDED, WITHDRAWN = "EffectEnded", "EffectWithdrawn"
 """Types of failure. The first ends a rerun, and its cause is the activity's true failure."""
 
 DEFAULT_TASK_QUEUE = "onceward"
@@ -131,13 +132,14 @@ class Failed(Struct, frozen=True):
     activity: str
     workflow_id: str
     request_id: str
-    unanswered: bool
-    """It timed out or was cancelled."""
+    unsettled: bool
+    """An attempt may be under way of which the ledger knows nothing yet."""
 
 
 class Rerun(Struct, frozen=True):
     """What a guarded activity that is run again must know of its first run."""
 
+    activity: str
     activity_id: str | None
     scheduled_at: float
     attempts: int
@@ -146,8 +148,6 @@ class Rerun(Struct, frozen=True):
     until: float | None
     not_before: float
     """The end of its retry policy's back-off. These times are by Temporal's clock."""
-    seen: bool
-    """Its failure came from the guard."""
     leaving: bool
     """It was cancelled, so nothing is sent or waited for."""
 

@@ -22,6 +22,8 @@ MAX_BATCH = 10_000
 MAX_BATCH_BYTES = 16 * 1024 * 1024
 # A full chunk of results must fit in one Temporal payload.
 MAX_RESULT_BYTES = 4096
+MAX_PAYLOAD_BYTES = 2 * 1024 * 1024
+"""Temporal's limit."""
 
 _INTEGER_LIMIT = 10**MAX_DIGITS
 _ENCODER = msgspec.json.Encoder(decimal_format="number", order="deterministic")

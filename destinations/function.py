@@ -35,8 +35,8 @@ Function = Callable[[Any, str], Any]
 class FunctionDestination(Destination):
     """Wraps `send(effect, reference)` and `probe(effect, reference)`, each sync or async.
 
-    `send` makes the effect happen, and returns the new object, its id, or an `Answer`. Any exception
-    means that it may have happened. `probe` returns a list of the objects that carry the
+    `send` makes the effect happen, and returns the new object, its id, or an `Answer`. Any
+    exception means that it may have happened. `probe` returns a list of the objects that carry the
     reference (empty only after a complete scan), or a `Sighting`. Pass `probe=None` to say that
     the destination can't be asked.
     """

@@ -31,7 +31,8 @@ from onceward.core.model.effects import Effect
 from onceward.destinations.base import Destination
 from onceward.guarded.decorator import spec_of
 from onceward.guarded.failures import Failures
-from onceward.guarded.guard import Guard, name_of
+from onceward.guarded.guard import Guard
+from onceward.guarded.tasks import name_of, rerun_of
 from onceward.ledger import Ledger, agenda, facts
 from onceward.remote import execute_effect
 from onceward.workflows.drivers import (
@@ -118,15 +119,16 @@ class Onceward(SimplePlugin):
         if (workflows or not activities) and not strict:
             config["workflows"] = _joined(workflows, _WORKFLOWS)
         if activities or not workflows:
-            config["activities"] = _joined(activities, self._activities)
+            reruns = [rerun_of(each) for each in activities if spec_of(each)]
+            config["activities"] = _joined([*activities, *reruns], self._activities)
         else:  # Only as a local activity, so that it polls for none.
             config["activities"], config["no_remote_activities"] = [self._guarded], True
         unguarded = frozenset(name_of(each) for each in activities if not spec_of(each))
         config["interceptors"] = [
+            self._guard,  # Outermost, since it has the last word on a guarded activity's failure.
             *config.get("interceptors", ()),
             Routing(_takes_activities(config)),
             Guarding(_takes_activities(config), unguarded),
-            self._guard,
         ]
         queue = config["task_queue"].removesuffix(messages.BESIDE)
         self._guard.adopt(queue, activities, config["client"].data_converter)

@@ -87,10 +87,10 @@ class Trial:
             observation, detail=f"{observation.detail}\n{self._exchanges[-1]}{path}"
         )
 
-    async def send(self) -> Answer:
+    async def send(self, watched: bool = True) -> Answer:
         limit = self._declared.send_timeout
         outbound = self._within(limit)
-        watch = calls.new_watch(self._destination, outbound)
+        watch = calls.new_watch(self._destination, outbound) if watched else None
         sending = asyncio.create_task(calls.send(self._destination, outbound, watch))
         await asyncio.wait([sending], timeout=limit + 1)
         sending.cancel()

@@ -2,7 +2,8 @@
 
 Temporal ends an activity when its attempts or its time run out, even if the effect is in doubt or
 held. So the activity is then run again, with no such limit and with a header that tells the guard
-what the limits were. The guard ends it with a result, or with a failure that is proved.
+what the limits were. The guard ends it with a result, or with a failure that is proved. The rerun
+goes by a name that only the plugin registers, so that no worker can run it unguarded.
 """
 
 import asyncio
@@ -31,6 +32,8 @@ Handle = workflow.ActivityHandle[Any]
 
 _WAITING = ("EffectUnknown", "EffectPending")
 _FINAL = ("EffectConflict", "EffectDenied", "EffectFailed", "InvalidEffect", messages.WITHDRAWN)
+_NOT_FOUND = "NotFoundError"
+_RETRY = dataclasses.replace(RETRY, non_retryable_error_types=[_NOT_FOUND])
 _CANCEL_WITHIN = timedelta(seconds=10)
 """How long a cancel waits to learn that the effect was not sent."""
 
@@ -82,13 +85,12 @@ class _Outbound(worker.WorkflowOutboundInterceptor):
         self._uses[given] += 1
         return f"{given}.{self._uses[given]}" if local or self._uses[given] > 1 else None
 
-    @rule("a guarded activity's failure is checked before its workflow hears of it")
-    def checks(self, activity: str, queue: str, waiting: bool) -> bool:
+    def checks(self, activity: str, queue: str) -> bool:
         """Whether this failure is looked into. The history keeps the answer, for a replay."""
         self._failures += 1
         if activity not in self._checked:
             plain = queue == workflow.info().task_queue and activity in self._unguarded
-            suspect = waiting or not plain or workflow.unsafe.is_replaying()
+            suspect = not plain or workflow.unsafe.is_replaying()
             # Numbered, or one failure under older code would decide for the rest of the run.
             if suspect and workflow.patched(f"onceward-once-{self._failures}"):
                 self._checked.add(activity)
@@ -118,6 +120,7 @@ class _Call:
         limit = self.started.schedule_to_close_timeout
         return self.began + limit.total_seconds() if limit else None
 
+    @rule("a guarded activity's failure is checked before its workflow hears of it")
     def recover(self, error: FailureError, cancelled: bool) -> Coroutine[Any, Any, Any] | None:
         cause = _cause(error)
         unstarted = isinstance(error, ActivityError) and not error.started_event_id
@@ -125,19 +128,20 @@ class _Call:
             return None  # No attempt began, and there may be no worker to ask.
         if _type(cause) in _FINAL:
             return None
-        if not self.outbound.checks(self.asked.activity, self.queue, _waits(error)):
+        if not self.outbound.checks(self.asked.activity, self.queue):
             return None
         return self._cancel(error) if cancelled else self._settle(error)
 
     async def _settle(self, error: FailureError) -> Any:
         with suppress(asyncio.CancelledError):
-            if not await self._guarded(error):
+            if not await self._guarded(error, _unsettled(error)):
                 raise error
             return await self._rerun(error)
         return await self._cancel(_with_cause(error, exceptions.CancelledError()))
 
     async def _rerun(self, error: FailureError) -> Any:
-        last, pause, not_before = _own(_cause(error)), self.policy.initial_interval, 0.0
+        last, policy, not_before = _own(_cause(error)), self.policy, 0.0
+        backoff, pause = policy.initial_interval, timedelta(seconds=1)
         while True:
             try:
                 return await until_done(partial(self._start, error, not_before))
@@ -145,18 +149,22 @@ class _Call:
                 cause = failure.cause
             if isinstance(cause, ApplicationError) and cause.type == messages.ENDED:
                 raise _with_cause(error, self._final(cause, last))
-            if _type(cause) == messages.UNGUARDED:
-                raise error
             if _type(cause) in _FINAL:
                 raise _with_cause(error, cause)
-            last = _own(cause) or last
-            # Not by a timer, since only a pending activity shows that the workflow still waits.
-            if _type(cause) == "EffectPending":
-                not_before = workflow.time() + pause.total_seconds()
-            elif _type(cause) != "EffectUnknown":  # It did not even come to the guard.
+            if _type(cause) in _WAITING:
+                last = _own(cause) or last
+                # Not a timer, since only a pending activity shows that the workflow still waits.
+                not_before = workflow.time() + backoff.total_seconds() * (
+                    _type(cause) == "EffectPending"
+                )
+                longest = policy.maximum_interval or 100 * policy.initial_interval
+                backoff = min(backoff * policy.backoff_coefficient, longest)
+            # The worker has no guard, or an interceptor has hidden what the guard said.
+            elif await self._guarded(error, unsettled=False):
                 await workflow.sleep(pause)
-            longest = self.policy.maximum_interval or 100 * self.policy.initial_interval
-            pause = min(pause * self.policy.backoff_coefficient, longest)
+                pause = min(pause * 2, timedelta(hours=1))
+            else:
+                raise error
 
     def _final(self, ended: ApplicationError, last: BaseException | None) -> BaseException | None:
         """The ledger keeps only the name of an exception, so the one that was seen is better."""
@@ -174,20 +182,20 @@ class _Call:
         """This waits out nothing. The activity fails if it was not sent, and else is cancelled."""
         unsent = False
         try:
-            if await self._guarded(error, _CANCEL_WITHIN):
+            if await self._guarded(error, _unsettled(error), _CANCEL_WITHIN):
                 await self._start(error, leaving=True)
             else:
                 unsent = True
         except FailureError as failure:
-            unsent = _type(_cause(failure)) in (messages.ENDED, messages.UNGUARDED)
+            unsent = _type(_cause(failure)) == messages.ENDED
         raise error if unsent else asyncio.CancelledError
 
-    async def _guarded(self, error: FailureError, within: timedelta | None = None) -> bool:
-        if _waits(error):
-            return True
-        run, unanswered = workflow.info(), not isinstance(_cause(error), ApplicationError)
+    async def _guarded(
+        self, error: FailureError, unsettled: bool, within: timedelta | None = None
+    ) -> bool:
+        run = workflow.info()
         request_id = messages.request_id(run.run_id, self.name or _activity_id(error) or "")
-        failed = Failed(self.queue, self.asked.activity, run.workflow_id, request_id, unanswered)
+        failed = Failed(self.queue, self.asked.activity, run.workflow_id, request_id, unsettled)
         options: dict[str, Any] = {
             "arg": pack(failed),
             "start_to_close_timeout": timedelta(seconds=30),
@@ -211,14 +219,14 @@ class _Call:
     ) -> asyncio.Task[Any]:
         asked, policy = self.asked, self.policy
         rerun = Rerun(
+            asked.activity,
             asked.activity_id or _activity_id(error),
             self.began,
             policy.maximum_attempts,
             [*(policy.non_retryable_error_types or ())],
             self.until,
             min(not_before, self.until or not_before),
-            seen=_waits(error),
-            leaving=leaving,
+            leaving,
         )
         given = {it.name: getattr(asked, it.name) for it in dataclasses.fields(asked)}
         if isinstance(asked, worker.StartLocalActivityInput):
@@ -232,9 +240,10 @@ class _Call:
                 "priority": workflow.info().priority,
             }
         given |= {
+            "activity": messages.RERUN_PREFIX + asked.activity,
             "activity_id": None,
             "headers": {**asked.headers, messages.RERUN: _header(rerun)},
-            "retry_policy": RETRY,
+            "retry_policy": _RETRY,
             "start_to_close_timeout": self.started.start_to_close_timeout
             or self.started.schedule_to_close_timeout,
             "schedule_to_close_timeout": _CANCEL_WITHIN if leaving else None,
@@ -261,10 +270,9 @@ def _activity_id(error: FailureError) -> str | None:
     return error.activity_id if isinstance(error, ActivityError) else None
 
 
-def _waits(error: FailureError) -> bool:
-    """Whether the guard said that the effect is not settled. A timeout holds the last failure."""
-    cause = _cause(error)
-    return _type(cause.cause if isinstance(cause, exceptions.TimeoutError) else cause) in _WAITING
+def _unsettled(error: FailureError) -> bool:
+    """Whether it timed out, was cancelled, or says that its effect is not settled."""
+    return not isinstance(cause := _cause(error), ApplicationError) or cause.type in _WAITING
 
 
 def _own(error: BaseException | None) -> BaseException | None:

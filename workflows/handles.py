@@ -39,6 +39,20 @@ class RecoveringHandle:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._current(), name)
 
+    # Each may be kept and called later, as by `wait_condition(handle.done)`.
+
+    def done(self) -> bool:
+        return self._current().done()
+
+    def cancelled(self) -> bool:
+        return self._current().cancelled()
+
+    def result(self) -> Any:
+        return self._current().result()
+
+    def exception(self) -> BaseException | None:
+        return self._current().exception()
+
     def cancel(self, msg: Any = None) -> bool:
         task, self._cancelled = self._current(), True
         return task.cancel(msg)

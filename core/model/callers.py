@@ -42,6 +42,14 @@ class Caller(Frozen, frozen=True):
     token: str | None = None
     """The name of the token that asked."""
 
+    def succeeds(self, other: "Caller") -> bool:
+        """Whether the other is this very request, or came from an earlier run of its workflow."""
+        runs = {each.request_id.partition(".")[0] for each in (self, other)}
+        restarted = (
+            self.activity and self.workflow_id == (other.workflow_id or "") and len(runs) > 1
+        )
+        return self.request_id == other.request_id or bool(restarted)
+
     def covers(self, other: "Caller") -> bool:
         """Whether the gate passes this caller whenever it would pass the other."""
         if self.branch not in (None, other.branch):

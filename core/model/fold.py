@@ -194,10 +194,11 @@ def _withdrawn(record: Record, waiting: Open, event: events.Withdrawn) -> None:
         record.withdrawn = [*record.withdrawn, caller.request_id][-HEARD:]
     if event.closes:
         record.round.end = Cancel(f"{caller.workflow_id or 'its caller'}: withdrawn", True)
-    elif waiting.owner == Workflow(caller):
-        waiting.owner, waiting.stirred = Nobody(caller), True
-    if waiting.rival == caller:
+    elif waiting.rival == caller:
         waiting.rival = None
+    elif waiting.owner == Workflow(caller):
+        waiting.owner = Workflow(waiting.rival) if waiting.rival else Nobody(caller)
+        waiting.rival, waiting.stirred = None, True
 
 
 def _claimed(record: Record, event: events.Claimed, at: float) -> None:

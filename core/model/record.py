@@ -15,7 +15,7 @@ from onceward.core.model.answers import NotSent, Rejected
 from onceward.core.model.callers import Caller, Undoing
 from onceward.core.model.events import Bound, Held, Progressed, Resolved
 from onceward.core.model.identity import REFERENCE, Subject, reference_of
-from onceward.core.model.states import Attention, FindingKind, Hold, Stage, State
+from onceward.core.model.states import Attention, FindingKind, Hold, OutcomeKind, Stage, State
 from onceward.core.model.stored import FORMAT, Frozen, Stored
 
 
@@ -399,12 +399,12 @@ class Record(Stored):
 
     @property
     def unowned(self) -> bool:
-        """Whether it could be sent, or its key replayed, if its caller had not gone."""
+        """Whether it could be sent, resent or replayed, if its caller had not gone."""
         owner, current = self.owner, self.round
         if not (isinstance(owner, Nobody) and owner.caller) or current.end:
             return False
         state, keyed = self.state, bool(current.sends and current.sends.keyed)
-        return state is State.PERSISTED or (state is State.AMBIGUOUS and keyed)
+        return state is State.PERSISTED or (state is State.AMBIGUOUS and (keyed or self.permit))
 
     @property
     def attention(self) -> Attention | None:
@@ -441,6 +441,12 @@ class Record(Stored):
         heard = any(key.partition(":")[2] == request_id for key in self.heard)
         claimed = self.sent_for(request_id) or bool(self.open and request_id in self.open.claims)
         return asked or heard or claimed or request_id in self.withdrawn
+
+    def refused(self, request_id: str) -> bool:
+        """Whether this request has had its final answer, which is that it did not happen."""
+        told = (f"{kind}:{request_id}" for kind in (OutcomeKind.DENIED, OutcomeKind.CONFLICT))
+        closed = self.renewable and request_id in self.withdrawn
+        return closed or self.state is State.SETTLED_FAILED or any(it in self.heard for it in told)
 
     def sent_for(self, request_id: str) -> bool:
         """Whether this request has claimed a send under the current reference."""

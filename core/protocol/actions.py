@@ -78,7 +78,7 @@ class Detail(Struct, frozen=True):
     needs_result: bool = False
     """For mark-done: its guarded activity returns something."""
     detached: bool = False
-    """For a verb that sends: have the service send it, whatever has become of its workflow."""
+    """For a verb that sends: have the service send it if its workflow has gone on."""
 
 
 class Result(StrEnum):
@@ -176,7 +176,7 @@ def act(draft: Draft, verb: Verb, by: Signature, seen: int | None, detail: Detai
             gone = record.owner.caller if isinstance(record.owner, Nobody) else None
             if gone and (why := gate.refusal(draft, gone)):
                 raise ActionRefused(f"It can't be sent: {why}. Cancel it, or have it asked again.")
-            _hand_over(draft, by, detail)
+            _hand_over(draft, by)
             draft.emit(events.Approved(by, record.reference, digest))
         case Verb.PROBE:
             draft.emit(events.ProbeRequested(by))
@@ -185,10 +185,10 @@ def act(draft: Draft, verb: Verb, by: Signature, seen: int | None, detail: Detai
         case Verb.ABANDON:
             draft.emit(events.Abandoned(by))
         case Verb.RESEND:
-            _hand_over(draft, by, detail)
+            _hand_over(draft, by)
             draft.emit(events.ResendAllowed(by))
         case Verb.RELEASE:
-            _hand_over(draft, by, detail)
+            _hand_over(draft, by)
             if record.hold is Hold.BLIND and record.doubts:
                 draft.emit(events.ResendAllowed(by))
             draft.emit(events.Released(by))
@@ -243,7 +243,7 @@ def cancel(draft: Draft, subject: Subject, by: Signature) -> Result:
 
 
 @rule("what an operator lets go is sent by the service")
-def _hand_over(draft: Draft, by: Signature, detail: Detail) -> None:
+def _hand_over(draft: Draft, by: Signature) -> None:
     """Its workflow may be gone, or about to go. The request keeps its authority and its credit.
 
     A guarded activity sends for itself, so that nothing is sent if its workflow goes on first.
@@ -254,7 +254,7 @@ def _hand_over(draft: Draft, by: Signature, detail: Detail) -> None:
     caller = owner.caller or record.sender
     if caller and caller.activity:  # Its own request may be withdrawn.
         caller = by.asking(f"detached-{record.version}")
-    if caller and (detail.detached or not record.workflow):
+    if caller and (gone_on(record) or not record.workflow):
         draft.emit(events.Accepted(caller))
 
 

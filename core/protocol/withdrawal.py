@@ -7,7 +7,7 @@ first, which also stops an attempt that Temporal has timed out and that still ru
 from onceward.core.model import events, outcome
 from onceward.core.model.callers import Caller, Signature
 from onceward.core.model.effects import Intent, Route
-from onceward.core.model.record import Nobody, Service
+from onceward.core.model.record import Record, Workflow
 from onceward.core.model.states import OutcomeKind, State
 from onceward.core.protocol import actions, moves
 from onceward.core.protocol.admit import differing
@@ -32,25 +32,34 @@ def unsent(draft: Draft, route: Route) -> bool:
     return idle and not moves.forgetful(draft, route)
 
 
+@rule("an activity does not fail while another request may send")
+def _wanted_by_another(record: Record, caller: Caller) -> bool:
+    owner, rival = record.owner, record.open.rival if record.open else None
+    asking = [*record.accepted, owner.caller if isinstance(owner, Workflow) else None, rival]
+    return any(
+        other and other.request_id not in record.withdrawn and not caller.succeeds(other)
+        for other in asking
+    )
+
+
 @rule("a request is withdrawn before its activity fails")
 def withdraw(draft: Draft, route: Route, intent: Intent, caller: Caller) -> None:
     """An effect that nobody else wants is closed too, so that it is on no list."""
-    record, owner = draft.record, draft.record.owner
+    record = draft.record
     draft.name(intent.subject, route.destination)
-    if isinstance(owner, Service):
-        alone = owner.callers == (caller,)
-    else:
-        alone = owner == Nobody() or record.asked_by(caller)
-    closes = alone and record.state is State.PERSISTED and unsent(draft, route)
+    idle = record.state is State.PERSISTED and unsent(draft, route)
+    closes = idle and not _wanted_by_another(record, caller)
     if closes or caller.request_id not in record.withdrawn:
         draft.emit(events.Withdrawn(caller, closes))
 
 
 def give_up(draft: Draft, route: Route, intent: Intent, caller: Caller) -> Told:
-    if draft.record.open or unsent(draft, route):
+    """While another request may send it, this one waits to hear what comes of that."""
+    record = draft.record
+    if record.open or unsent(draft, route):
         withdraw(draft, route, intent, caller)
-    if unsent(draft, route):
-        told = outcome.denied(draft.record, "its activity gave up, and it was not sent", False)
+    if unsent(draft, route) and not _wanted_by_another(record, caller):
+        told = outcome.denied(record, "its activity gave up, and it was not sent", False)
         return Told(told, withdrawn=True)
     return Told(moves.current_outcome(draft, route, caller.request_id))
 

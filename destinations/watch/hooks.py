@@ -262,6 +262,12 @@ async def _aio_receive(_: Watch, call: Call, response: Any, *args: Any, **named:
         got = await call(*args, **named)
     if request.ended is None:
         request.answered(response.status)
+        # Any other exception there says only that the reader has let the connection go.
+        content, broken = (
+            response.content,
+            (sys.modules["aiohttp"].ClientPayloadError, TimeoutError),
+        )
+        request.cut_short = lambda: isinstance(content.exception(), broken)
     return got
 
 

@@ -1,23 +1,24 @@
 """What the requests of one send allow, and what they prove. `hooks.py` reports them."""
 
 import hashlib
+import json
 import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
-from onceward.core.model.answers import Ambiguous, Answer, HttpRequest, NotSent, Rejected
+from onceward.core.model.answers import Ambiguous, Answer, HttpRequest, NotSent, Ok, Rejected
 from onceward.core.model.declaration import Declaration
 from onceward.core.rules import rule
 from onceward.destinations.base import Outbound
 from onceward.destinations.secrets import public_path
 
 _READS = ("GET", "HEAD", "OPTIONS")
-_GRANTS = rb"(client_credentials|refresh_token|authorization_code|password|urn(:|%3A))"
-_OAUTH = re.compile(rb'(^|&)grant_type=%s|"grant_type"\s*:\s*"%s' % (_GRANTS, _GRANTS))
+_GRANT = re.compile("client_credentials|refresh_token|authorization_code|password|urn:.+")
 _OAUTH_BYTES = 16 * 1024
 _SHOWN = 20
 
@@ -31,6 +32,7 @@ class Request:
     method: str
     host: str
     path: str
+    query: str
     write: bool
     key: str | None
     began: float = field(default_factory=time.monotonic)
@@ -39,13 +41,15 @@ class Request:
     """Of its body, unless that is a stream."""
     left: bool = False
     status: int | None = None
+    cut_short: Callable[[], bool] = bool
+    """For a client that does not raise through us when a reply's body breaks off."""
 
     def answered(self, status: int) -> None:
         self.status, self.ended = status, time.monotonic()
 
     def failed(self, *, left: bool = True) -> None:
         """Half of a reply is no reply, though an error's status stands without its body."""
-        self.left, self.ended = self.left and left, time.monotonic()
+        self.left, self.ended = self.left and left, self.ended or time.monotonic()
         if self.status and self.status < 400:
             self.status = None
 
@@ -57,6 +61,10 @@ class Request:
     def in_doubt(self) -> bool:
         unsure = self.status is None or self.status >= 500 or self.status == 408
         return self.ended is not None and unsure
+
+    def repeats(self, other: "Request") -> bool:
+        same_url = (self.host, self.path, self.query) == (other.host, other.path, other.query)
+        return same_url and self.digest is not None and self.digest == other.digest
 
     def __str__(self) -> str:
         return f"{self.method} {self.host}{public_path(self.path)}"
@@ -71,7 +79,7 @@ class Watch:
         self._began = time.monotonic()
         self._answer: Answer | None = None
         self.stopped: Request | None = None
-        """The write whose retry was stopped."""
+        """The write whose repeat was stopped."""
 
     def begin(self, method: str, url: str, headers: Mapping[str, str]) -> Request:
         """Before its first byte. Raises `HiddenRetry` if it must not leave."""
@@ -80,7 +88,9 @@ class Watch:
         address = f"{parts.scheme}://{host}{path}"
         harmless = any(fnmatchcase(address, each) for each in self._declared.harmless)
         write = method not in _READS and not harmless
-        request = Request(method, host, path, write, self._key(headers) if write else None)
+        request = Request(
+            method, host, path, parts.query, write, self._key(headers) if write else None
+        )
         self._stop_retry(request, body_known=False)
         if self._answer is None:
             self._requests.append(request)
@@ -90,8 +100,9 @@ class Watch:
         """Before its last byte, with None for a stream. Raises `HiddenRetry` as `begin` does."""
         if request.write and body is not None:
             request.digest = hashlib.sha256(body).digest()
-            request.write = not (len(body) <= _OAUTH_BYTES and _OAUTH.search(body))
+            request.write = not _asks_for_a_token(body)
         self._stop_retry(request, body_known=True)
+        self._stop_straggler(request)
 
     def _key(self, headers: Mapping[str, str]) -> str | None:
         # The claim's deadline is what keeps a replay inside the key's window.
@@ -110,16 +121,35 @@ class Watch:
             same_path = (earlier.method, earlier.path) == (request.method, request.path)
             if earlier is request or not same_path:
                 continue
-            same_body = request.digest is not None and request.digest == earlier.digest
-            replay = request.key and request.key == earlier.key and (same_body or not body_known)
-            # A caller that has timed out may leave its first request waiting in a thread.
-            if not replay and (earlier.in_doubt or (earlier.ended is None and same_body)):
+            same = request.repeats(earlier)
+            if request.key and request.key == earlier.key and (same or not body_known):
+                continue
+            # Once the send is over, other writes to that path may be the application's own.
+            in_doubt = earlier.in_doubt and (same or self._answer is None)
+            # A caller that timed out may leave its first request waiting in a thread. And a loop
+            # around several requests begins again with the first when a later one fails.
+            again = same and (earlier.ended is None or self._failed_since(earlier))
+            if in_doubt or again:
                 self.stopped = earlier
                 request.failed(left=False)
                 raise HiddenRetry(f"{earlier} may have taken effect, so it is not sent again")
 
+    def _failed_since(self, write: Request) -> bool:
+        later = self._requests[self._requests.index(write) + 1 :]
+        return not write.refused and any(it.refused or it.in_doubt for it in later)
+
+    def _stop_straggler(self, request: Request) -> None:
+        """After a refusal the effect may be sent again at once, or be made up for."""
+        refused = isinstance(self._answer, Rejected | NotSent)
+        if request.write and refused and self._outbound.remaining > 0:
+            raise HiddenRetry(f"{request} is not sent, since its function has reported a refusal")
+
     def _writes(self) -> list[Request]:
-        return [each for each in self._requests if each.write and each.left]
+        """Those that have left, or are connecting and may yet."""
+        for each in self._requests:
+            if each.cut_short():
+                each.failed()
+        return [it for it in self._requests if it.write and (it.left or it.ended is None)]
 
     @property
     def nothing_taken(self) -> bool:
@@ -148,15 +178,17 @@ class Watch:
 
     @property
     def active(self) -> bool:
-        """A thread can outlive a send that is in doubt, and must not retry then either."""
-        return isinstance(self._answer, Ambiguous | None)
+        """What a failed send leaves running, in a thread or a task, may still write."""
+        return not isinstance(self._answer, Ok)
 
     def _harmless_advice(self, writes: Iterable[Request]) -> str:
         """Only beside a write to another path, which may then be the effect itself."""
         path, *others = {each.path for each in writes}
-        if others or all(each.path == path for each in self._requests if each.write):
+        pattern = f"*{public_path(path)}"
+        rest = [each.path for each in self._requests if each.write and each.path != path]
+        if others or not rest or any(fnmatchcase(each, pattern) for each in rest):
             return ""
-        return f'; if that changes nothing, harmless=["*{public_path(path)}"] spares this doubt'
+        return f'; if that changes nothing, harmless=["{pattern}"] spares this doubt'
 
     def advice(self, error: BaseException) -> str:
         """For an exception that no declaration covers."""
@@ -189,6 +221,14 @@ class Watch:
 
 
 WATCH: ContextVar[Watch | None] = ContextVar("watch", default=None)
+
+
+def _asks_for_a_token(body: bytes) -> bool:
+    if len(body) <= _OAUTH_BYTES and b"grant_type" in body:
+        with suppress(ValueError, RecursionError):
+            form = json.loads(body) if body.startswith(b"{") else dict(parse_qsl(body.decode()))
+            return bool(_GRANT.fullmatch(str(form.get("grant_type"))))
+    return False
 
 
 def _reply(request: Request) -> str:

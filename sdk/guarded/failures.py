@@ -20,19 +20,19 @@ class Failures:
 
     @activity.defn(name=messages.GUARDED)
     async def guarded(self, message: Message) -> bool | None:
-        """None if only the workers of the activity's own queue can tell."""
+        """Whether it must be run again. None if only the workers of its own queue can tell."""
         failed, info = unpack(message, Failed), activity.info()
         ledger = await self._ledger.open()  # A worker that takes no activities has not.
-        named = (failed.task_queue, failed.activity)
+        queue, request_id = failed.task_queue, failed.request_id
+        named = (queue, failed.activity)
         if not (named in self._known or await ledger.read(facts.guarded, *named)):
-            elsewhere = failed.unanswered and info.is_local and failed.task_queue != info.task_queue
-            foreign = elsewhere and await self._pairing.foreign(
-                activity.client(), failed.task_queue
-            )
+            elsewhere = info.is_local and queue != info.task_queue
+            foreign = elsewhere and await self._pairing.foreign(activity.client(), queue)
             return None if foreign else False
-        if failed.unanswered:  # An attempt may still be running, and not have reached the ledger.
+        if failed.unsettled:
             return True
-        # If it failed before it ever came to the guard, it would only do so again.
+        # Its failure stands if it never came to the guard, or if the guard's last word was no.
         wanted = search.Filter(workflow_id=failed.workflow_id)
         page = await ledger.read(search.find, wanted, limit=_NEWEST)
-        return bool(page.cursor) or any(it.knows(failed.request_id) for it in page.records)
+        asked = [each for each in page.records if each.knows(request_id)]
+        return not all(each.refused(request_id) for each in asked) if asked else bool(page.cursor)

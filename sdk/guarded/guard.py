@@ -6,7 +6,7 @@ import re
 import threading
 from collections.abc import Iterable
 from concurrent.futures import Executor
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -26,12 +26,13 @@ from onceward.core.model.outcome import Receipt, lacks_result, unreachable
 from onceward.core.model.states import OutcomeKind, State
 from onceward.core.protocol import withdrawal
 from onceward.core.protocol.moves import Told
+from onceward.core.values import MAX_PAYLOAD_BYTES
 from onceward.destinations.base import Outbound
 from onceward.destinations.function import id_of
 from onceward.guarded.decorator import Once, spec_of
 from onceward.guarded.destination import CALL, Call, Guarded, non_retryable
 from onceward.guarded.signature import Arguments, takes_self
-from onceward.guarded.tasks import TASK, Inbound, Task
+from onceward.guarded.tasks import TASK, Inbound, Task, name_of
 from onceward.guarded.threads import ThisThread
 from onceward.ledger import facts, schema
 from onceward.workflows.errors import error_of
@@ -82,9 +83,7 @@ class Guard(worker.Interceptor):
         if threading.current_thread() is self._home:
             raise ConfigError(f"{spec.name} would block the worker's loop; call it in a thread")
         here = ThisThread()
-        # A rerun is cancelled whenever its workflow is woken, which must not cut a send short.
-        with activity.shield_thread_cancel_exception() if TASK.get().rerun else nullcontext():
-            return here.serve(self._attempt(spec, owner, arguments, here), self._loop)
+        return here.serve(self._attempt(spec, owner, arguments, here), self._loop)
 
     def _route(self, spec: Once, owner: object) -> Guarded:
         if (known := self._guarded.get(spec.name)) is None:
@@ -128,11 +127,12 @@ class Guard(worker.Interceptor):
         except asyncio.CancelledError:
             if not call.returned:  # A workflow that waits for the cancel must hear of it.
                 raise
+            return call.returned[0]
         finally:
             CALL.reset(token)
+        task.told, task.error = told, call.error
         if call.returned:
             return call.returned[0]
-        task.told, task.error = told, call.error
         raise _failure(told, call.error)
 
     async def _settle(self, guarded: Guarded, call: Call, task: Task) -> Told:
@@ -196,28 +196,26 @@ class Guard(worker.Interceptor):
         if not guarded.results.needed:
             return [None]
         ledger, effect_id = self._engine.ledger, receipt.effect_id
+        wanted = partial(withdrawal.await_result, caller=call.caller)
         stored = await ledger.apply(effect_id, lambda it: it.payloads.get(it.record.result or ""))
         if result := guarded.results.restored(stored):
+            # A codec may shrink it, so it is tried all the same. A person can give a smaller one.
+            if len(stored or "") > MAX_PAYLOAD_BYTES and activity.info().attempt > 1:
+                await ledger.apply(effect_id, wanted)
             return result
         if guarded.declaration.probes and not call.found:
             clock, intent = asyncio.get_running_loop().time, call.intent
             deadline, model = clock() + guarded.declaration.probe_timeout, guarded.spec.shape.model
-            wanted = Outbound(
+            outbound = Outbound(
                 intent.subject, receipt.reference, model, intent.payload, deadline, 0, clock
             )
-            await calls.probe(guarded, [wanted])
+            await calls.probe(guarded, [outbound])
         if found := [it for it in call.found if receipt.destination_id in (None, id_of(it))]:
             with suppress(LedgerUnavailable):  # The reconciler notices too.
                 await self._engine.leave(effect_id, call.caller)
         else:
-            await ledger.apply(effect_id, partial(withdrawal.await_result, caller=call.caller))
+            await ledger.apply(effect_id, wanted)
         return found[:1]
-
-
-def name_of(function: object) -> str:
-    """The name that `activity.defn` gave it. The SDK has no public way to ask."""
-    definition = getattr(function, "__temporal_activity_definition", None)
-    return getattr(definition, "name", None) or ""
 
 
 def _unsent(told: Told) -> bool:

@@ -2,10 +2,13 @@
 
 import asyncio
 import dataclasses
+import inspect
 import math
 import threading
+from collections.abc import Callable
 from contextvars import ContextVar
 from datetime import UTC, datetime, timedelta
+from functools import wraps
 from typing import Any
 
 import msgspec
@@ -20,6 +23,9 @@ from onceward.core.model.states import OutcomeKind
 from onceward.core.protocol.moves import Told
 from onceward.guarded.decorator import RUNNER, Runner, spec_of
 from onceward.guarded.destination import non_retryable, type_name
+from onceward.workflows.errors import EffectError
+
+_DEFINITION = "__temporal_activity_definition"
 
 
 @dataclasses.dataclass
@@ -27,7 +33,7 @@ class Task:
     rerun: Rerun | None = None
     name: str | None = None
     told: Told | None = None
-    """Where the guard left the effect, if it raised."""
+    """Where the guard left the effect."""
     error: Exception | None = None
     """What the function raised in this attempt."""
 
@@ -36,16 +42,17 @@ class Task:
         until = self.rerun and self.rerun.until
         return until - activity.info().started_time.timestamp() if until else math.inf
 
-    def first_failure(self, raised: Exception) -> Exception:
-        """A refusal is not retried, since a retry would know only the exception's name."""
-        info, final = activity.info(), self.told and self.told.outcome.kind.final
+    def first_failure(self, raised: Exception, direct: bool) -> Exception:
+        """Made non-retryable where a retry would be worse than none.
+
+        After a refusal it would know only the exception's name. A local activity that waited by its
+        retries would fill the history, and its workflow's interceptor is sure to be there.
+        """
+        info, told = activity.info(), self.told
+        refused = told and told.outcome.kind.final and raised is self.error
+        local_wait = direct and info.is_local and isinstance(raised, EffectError)
         last = info.retry_policy and info.retry_policy.maximum_attempts == info.attempt
-        if (
-            raised is not self.error
-            or not final
-            or last
-            or non_retryable(raised, info.retry_policy)
-        ):
+        if not (refused or local_wait) or last or non_retryable(raised, info.retry_policy):
             return raised
         own = raised if isinstance(raised, ApplicationError) else ApplicationError(str(raised))
         same = ApplicationError(
@@ -54,12 +61,18 @@ class Task:
         same.__cause__ = raised.__cause__
         return same.with_traceback(raised.__traceback__)
 
-    def rerun_failure(self, rerun: Rerun, raised: Exception, direct: bool) -> Exception:
+    def rerun_failure(self, rerun: Rerun, raised: Exception) -> Exception:
         """It follows the guard, whatever the code around that has made of its exception."""
-        told = self.told
-        if told is None and direct:
+        if (told := self.told) is None:
             return raised
-        if told is None or told.outcome.kind.final:
+        if told.outcome.receipt:
+            stuck = ApplicationError(
+                "The effect happened, so this activity may not fail, but its own code raised",
+                next_retry_delay=retry_delay([told], math.inf),
+            )
+            stuck.__cause__ = raised
+            return stuck
+        if told.outcome.kind.final:
             ended = ApplicationError(
                 "The effect is settled",
                 self.error is not None,
@@ -86,6 +99,28 @@ class Task:
 TASK: ContextVar[Task] = ContextVar("task")
 
 
+def name_of(function: object) -> str:
+    """The name that `activity.defn` gave it. The SDK has no public way to ask."""
+    return getattr(getattr(function, _DEFINITION, None), "name", None) or ""
+
+
+def rerun_of(guarded: Any) -> Callable[..., Any]:
+    """The same activity, under the name by which a workflow runs it again."""
+    function = guarded if inspect.isroutine(guarded) else guarded.__call__
+
+    async def call_async(*args: Any) -> Any:
+        return await function(*args)
+
+    def call(*args: Any) -> Any:
+        return function(*args)
+
+    again = wraps(function)(call_async if inspect.iscoroutinefunction(function) else call)
+    vars(again).pop(_DEFINITION, None)
+    # It is cancelled whenever its workflow is woken, which must not cut a send short.
+    name = messages.RERUN_PREFIX + name_of(guarded)
+    return activity.defn(name=name, no_thread_cancel_exception=True)(again)
+
+
 class Inbound(worker.ActivityInboundInterceptor):
     def __init__(self, next: worker.ActivityInboundInterceptor, runner: Runner) -> None:
         super().__init__(next)
@@ -103,10 +138,6 @@ class Inbound(worker.ActivityInboundInterceptor):
         if header := input.headers.get(messages.RERUN):
             task.rerun = msgspec.json.decode(header.data, type=Rerun)
         rerun, direct = task.rerun, spec_of(input.fn) is not None
-        if rerun and not direct and (rerun.leaving or not rerun.seen):
-            # It has lost its decorator, or only calls a guarded function. Its own failure stands.
-            kind = "EffectUnknown" if rerun.seen else messages.UNGUARDED
-            raise ApplicationError("It is not run again", type=kind, non_retryable=True)
         if rerun and (early := rerun.not_before - activity.info().started_time.timestamp()) > 0:
             raise ApplicationError(
                 "It waits for its next attempt",
@@ -120,7 +151,7 @@ class Inbound(worker.ActivityInboundInterceptor):
             raise
         except Exception as error:
             failure = (
-                task.rerun_failure(rerun, error, direct) if rerun else task.first_failure(error)
+                task.rerun_failure(rerun, error) if rerun else task.first_failure(error, direct)
             )
             if failure is error:
                 raise
@@ -140,6 +171,7 @@ class _Outbound(worker.ActivityOutboundInterceptor):
             return info
         return dataclasses.replace(
             info,
+            activity_type=rerun.activity,
             activity_id=rerun.activity_id or info.activity_id,
             attempt=info.attempt + 1,
             scheduled_time=datetime.fromtimestamp(rerun.scheduled_at, UTC),

@@ -52,7 +52,7 @@ async def _attempt(
     proxy: FaultProxy, trial: Trial, case: str, fault: Fault, honest: tuple[type[Answer], ...]
 ) -> list[Observation]:
     before, proxy.faults = len(proxy.sends()), (fault,)
-    answer = await trial.send()
+    answer = await trial.send(watched=False)
     attempts = len(proxy.sends()) - before
     return [
         observed(case, attempts == 1, f"one send made {attempts} wire attempts"),

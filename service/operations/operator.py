@@ -155,7 +155,7 @@ class Operator:
         if verb is Verb.MARK_DONE and record.workflow:
             wanted = await self.ledger.read(facts.result_schema, record.subject.effect_type)
             detail = replace(detail, needs_result=wanted is not None)
-        if verb.sends and not detail.detached:
+        if verb.sends:
             await self.gone_on(record)
         change = partial(actions.act, verb=verb, by=by, seen=version, detail=detail)
         try:

@@ -5,9 +5,6 @@ from onceward.core.errors import InvalidEffect, TooLarge
 from onceward.core.model.record import Record
 from onceward.ledger import Ledger, facts
 
-# Temporal's own limit on a payload.
-MAX_BYTES = 2 * 1024 * 1024
-
 
 async def stored(ledger: Ledger, record: Record, result: object) -> str:
     """As the ledger keeps it, if it is of the type that the activity returns."""
@@ -19,8 +16,8 @@ async def stored(ledger: Ledger, record: Record, result: object) -> str:
             "result", f"{name} takes none: no worker guards it as an activity that returns one"
         )
     values.check_value("result", result)
-    if len((text := values.dumps({"value": result})).encode()) > MAX_BYTES:
-        raise TooLarge("result", f"is larger than {MAX_BYTES >> 20} MiB")
+    if len((text := values.dumps({"value": result})).encode()) > values.MAX_PAYLOAD_BYTES:
+        raise TooLarge("result", f"is larger than {values.MAX_PAYLOAD_BYTES >> 20} MiB")
     kind = jsonschema.Draft202012Validator
     errors = kind(schema, format_checker=kind.FORMAT_CHECKER).iter_errors(result)
     if error := jsonschema.exceptions.best_match(errors):

@@ -34,8 +34,28 @@ def test_a_later_request_keeps_the_reference_unless_its_values_differ():
 def test_a_withdrawn_request_is_not_sent_when_another_has_renewed_the_effect():
     pad = withdrawn()
     pad.answer(ask(pad, B, 5), NotSent("429"))
-    assert ask(pad, A, 5).withdrawn
+    assert ask(pad, A, 5).outcome.kind == "pending"
     assert isinstance(ask(pad, B, 5), Claim)
+
+
+def test_rivals_fail_together_and_an_earlier_run_is_no_rival():
+    pad = Pad()
+    pad.order(Order.PAUSE, Target.ALL)
+    assert [ask(pad, each).outcome.kind for each in (A, B)] == ["pending"] * 2
+    assert not ask(pad, A, 0).withdrawn
+    assert ask(pad, B, 0).withdrawn
+    assert ask(pad, A, 0).withdrawn
+    first, second = (Caller(f"{run}.1", workflow_id="w", activity="pay") for run in "xy")
+    ask(pad, first)
+    assert ask(pad, second, 0).withdrawn
+
+
+def test_a_resend_whose_workflow_has_gone_is_listed():
+    pad = Pad()
+    pad.answer(ask(pad, A), Ambiguous(""))
+    pad.apply(actions.act, actions.Verb.RESEND, ANA, pad.record.version, actions.Detail())
+    pad.apply(turns.leave, A.request_id)
+    assert pad.record.attention == "unowned"
 
 
 def test_a_cancel_of_a_withdrawn_effect_is_for_good():

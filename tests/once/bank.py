@@ -136,8 +136,7 @@ async def outlasts_its_attempts(run):
         assert described.close_time is None, await run.result()
         pending = described.raw_description.pending_activities
         return any(
-            it.activity_type.name == "deposit" and it.maximum_attempts == 0 and it.attempt > 1
-            for it in pending
+            it.activity_type.name == "onceward.rerun.deposit" and it.attempt > 1 for it in pending
         )
 
     await eventually(rerun)

@@ -115,6 +115,50 @@ async def test_an_erased_result_is_asked_of_a_person(opened, provider):
     assert provider.counts() == DEPOSITED
 
 
+async def test_a_result_that_temporal_refuses_is_asked_of_a_person(opened, provider):
+    provider.padding = 2_200_000
+    async with opened() as bank:
+        run = await bank.transfer()
+        [lacking] = await eventually(bank.listed)
+        provider.padding = 0
+        await bank.act(Verb.MARK_DONE, lacking, result={"id": "short"})
+        assert await run.result() == FIRST
+    assert provider.counts() == DEPOSITED
+
+
+async def test_an_activity_does_not_fail_while_another_workflow_may_send(opened, provider):
+    async with opened() as bank:
+        await eventually(lambda: paused(bank))
+        patient = await bank.transfer()
+        await outlasts_its_attempts(patient)
+        hasty = await bank.transfer(deadline=1)
+        await eventually(lambda: has_withdrawn(bank))
+        await bank.operator.lift(*PAUSE)
+        assert await patient.result() == await hasty.result() == FIRST
+    assert provider.counts() == DEPOSITED
+
+
+async def has_withdrawn(bank):
+    return (await bank.deposit()).withdrawn
+
+
+async def test_detached_changes_nothing_while_the_workflow_waits(opened, provider):
+    async with opened(approval=True) as bank:
+        await eventually(lambda: paused(bank))
+        run = await bank.transfer(deadline=4)
+        await bank.act(Verb.APPROVE, await bank.deposit(attention="approval"), detached=True)
+        assert (await run.result())[0] == "refunded"
+        assert (await bank.deposit()).state == "CANCELLED"
+
+
+async def test_a_local_activity_with_no_limit_waits_as_a_regular_one(opened, provider):
+    async with opened(approval=True) as bank:
+        run = await bank.transfer(local=True, attempts=0)
+        await outlasts_its_attempts(run)
+        await bank.act(Verb.APPROVE, await bank.deposit(attention="approval"))
+        assert await run.result() == FIRST
+
+
 @both_kinds
 async def test_a_pause_spends_no_attempt(opened, provider, local):
     provider.script["/deposit"] = [429, 429]

@@ -6,6 +6,7 @@ import sys
 import threading
 from contextlib import suppress
 
+import aiohttp
 import httpx
 import pytest
 import requests
@@ -22,6 +23,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from onceward import Ambiguous, ConfigError, FunctionDestination, NotSent, Ok, Rejected
 from onceward.activities import calls
 from onceward.destinations.secrets import public_path
+from onceward.destinations.watch.rules import HiddenRetry
 from onceward.local.processes import free_port
 from tests.destinations.scripted import outbound
 from tests.once.clients import WIRES
@@ -89,11 +91,12 @@ async def test_what_is_safe_to_repeat_is_repeated(provider, call):
         await retrying(lambda: call("/a/search?q=1"))()
         await retrying(lambda: call("/pay"))()
         await asyncio.gather(call("/line", {"n": 1}), call("/line", {"n": 2}))
+        await asyncio.gather(call("/line?to=a"), call("/line?to=b"))
         await call("/line", {"n": 1})
 
     answer, seen = await send(function, harmless=["*/search"])
     assert isinstance(answer, Ok)
-    assert provider.counts() == {"token": 1, "a/search": 2, "pay": 1, "line": 3}
+    assert provider.counts() == {"token": 1, "a/search": 2, "pay": 1, "line": 5}
     assert seen[6:8] == [("POST", "/pay", 429), ("POST", "/pay", 200)]
 
 
@@ -137,6 +140,56 @@ async def test_a_refusal_speaks_only_for_its_own_request(provider, call):
         answer, seen = await send(refusing(*steps))
         assert isinstance(answer, NotSent if believed else Ambiguous), seen
         assert believed or answer.refusal == NotSent("it raised")
+
+
+async def test_a_loop_around_a_charge_and_its_receipt_charges_once(provider, call):
+    provider.script["/receipt"] = [429]
+
+    async def charge():
+        await call("/pay")
+        await call("/receipt", None, "GET")
+
+    assert (type((await send(retrying(charge)))[0]), provider.counts()) == (Ambiguous, {"pay": 1})
+
+
+async def test_a_body_that_only_mentions_a_grant_is_a_write(provider, call):
+    provider.script["/pay"], body = [LOSE], {"connection": {"grant_type": "client_credentials"}}
+    await send(retrying(lambda: call("/pay", body)))
+    assert provider.counts() == {"pay": 1}
+
+
+async def test_half_of_a_streamed_reply_is_no_reply(provider):
+    provider.script["/pay"] = [CUT]
+
+    async def pay():
+        async with aiohttp.request("POST", f"{provider.url}/pay", json=BODY) as reply:
+            await reply.content.read()
+
+    await send(retrying(pay))
+    assert provider.counts() == {"pay": 1}
+
+
+async def test_no_write_leaves_after_a_refusal_and_later_work_is_left_alone(provider, call):
+    over, tasks = asyncio.Event(), []
+
+    async def later(body):
+        await over.wait()
+        await call("/pay", body)
+
+    async def refuses():
+        tasks.append(asyncio.create_task(later(BODY)))
+        return NotSent("its other half failed")
+
+    async def doubts():
+        tasks.append(asyncio.create_task(later({"unrelated": True})))
+        await call("/pay")
+
+    provider.script["/pay"] = [LOSE]
+    await send(refuses)
+    await send(doubts)
+    over.set()
+    straggler, unrelated = await asyncio.gather(*tasks, return_exceptions=True)
+    assert (type(straggler), unrelated, provider.counts()) == (HiddenRetry, None, {"pay": 2})
 
 
 async def test_a_failed_tls_connection_shows_that_a_request_came_after(provider):
@@ -242,6 +295,9 @@ async def test_it_names_the_declaration_that_would_spare_the_doubt(provider):
     assert 'harmless=["*/v1/search"]' in answer.reason
     answer, _ = await send(refusing(*steps, lambda: post("GET", nowhere, None, {})))
     assert "harmless" not in answer.reason  # Its only write must be the effect.
+    masked = [lambda: post("POST", f"{provider.url}/customerSearch", BODY, {})]
+    answer, _ = await send(refusing(*masked, lambda: post("POST", nowhere, BODY, {})))
+    assert "harmless" not in answer.reason  # "*/*" would cover the payment too.
     with pytest.raises(ConfigError, match="harmless"):
         await send(None, harmless=["/search"])
 

@@ -12,13 +12,15 @@ from functools import wraps
 import pytest
 from temporalio import activity, workflow
 from temporalio.client import Client
+from temporalio.client import Interceptor as ClientInterceptor
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
-from temporalio.worker import Replayer, Worker
+from temporalio.worker import ActivityInboundInterceptor, Interceptor, Replayer, Worker
 
 from onceward import Onceward, once
 from onceward.contrast import worker
 from onceward.core.protocol.actions import Verb
+from onceward.ledger import search
 from tests.existing.flows import Call
 from tests.existing.test_once import failure, guarded
 from tests.once.bank import Bank, Transfer, activities, outlasts_its_attempts
@@ -192,7 +194,7 @@ async def test_other_failures_stand_and_nothing_is_run_again(onceward_env, tempo
     @activity.defn
     async def plain(order: str) -> None:
         tries.append(order)
-        raise ValueError
+        raise ApplicationError("passed on from `execute_effect`", type="EffectPending")
 
     bare, elsewhere = await Client.connect(temporal_address), uuid.uuid4().hex
     async with (
@@ -210,8 +212,9 @@ async def test_other_failures_stand_and_nothing_is_run_again(onceward_env, tempo
     assert tries == ["A", "A"]
 
 
+@pytest.mark.parametrize("with_plugin", [True, False])
 async def test_an_activity_that_has_lost_its_decorator_is_not_run_again(
-    temporal_address, sqlite_url
+    temporal_address, sqlite_url, with_plugin
 ):
     tries, queue = [], uuid.uuid4().hex
 
@@ -219,23 +222,59 @@ async def test_an_activity_that_has_lost_its_decorator_is_not_run_again(
         tries.append(order)
         await asyncio.Event().wait()
 
-    def hired(**work):
-        plugin = Onceward(sqlite_url, reconcile_every=None)
-        client = Client(**bare.config() | {"plugins": [plugin]})
-        return Worker(client, **work)
+    def hired(plugged=True, **work):
+        plugins = [Onceward(sqlite_url, reconcile_every=None)] * plugged
+        return Worker(Client(**bare.config() | {"plugins": plugins}), **work)
 
-    bare = await Client.connect(temporal_address)
+    bare, flows = await Client.connect(temporal_address), f"{queue}-flows"
     decorated = hired(task_queue=queue, activities=[guarded()(pay)])
     async with decorated:
         await eventually(lambda: decorated.is_running)
     async with (
-        hired(task_queue=queue, activities=[activity.defn(name="pay")(pay)]),
-        hired(task_queue=f"{queue}-flows", workflows=[Failing]),
+        hired(with_plugin, task_queue=queue, activities=[activity.defn(name="pay")(pay)]),
+        hired(task_queue=flows, workflows=[Failing]),
     ):
         said = await bare.execute_workflow(
-            Failing.run, args=[queue, "pay"], id=queue, task_queue=f"{queue}-flows"
+            Failing.run, args=[queue, "pay"], id=queue, task_queue=flows
         )
     assert (said, tries) == ("TimeoutError", ["A"])
+
+
+@workflow.defn(sandboxed=False)
+class Polling:
+    @workflow.run
+    async def run(self) -> str:
+        handle = workflow.start_activity("pay", "A", **ONCE)
+        await workflow.wait_condition(handle.done)
+        return handle.exception().cause.type
+
+
+class Redacting(Interceptor, ClientInterceptor):
+    """The client's interceptors come before the plugin's."""
+
+    def intercept_activity(self, next):
+        class Inbound(ActivityInboundInterceptor):
+            async def execute_activity(self, input):
+                try:
+                    return await super().execute_activity(input)
+                except Exception:
+                    raise ApplicationError("hidden", type="Redacted", non_retryable=True) from None
+
+        return Inbound(next)
+
+
+async def test_an_interceptor_that_hides_every_error_neither_hangs_nor_fools_it(
+    onceward_env, temporal_address
+):
+    @guarded(probe=lambda order: [], settle_within=0.3, send_timeout=1)
+    async def pay(order: str) -> None:
+        raise TimeoutError
+
+    client = await Client.connect(temporal_address, interceptors=[Redacting()])
+    async with onceward_env(workflows=[Polling], activities=[pay], client=client) as env:
+        assert await env.run(Polling.run) == "Redacted"
+        [record] = (await env.plugin.engine.ledger.read(search.find, search.Filter())).records
+    assert (record.state, record.classification) == ("CANCELLED", "LOST")
 
 
 @workflow.defn(sandboxed=False)

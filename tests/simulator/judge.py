@@ -69,6 +69,7 @@ class Judge:
     def committed(self, writes, results):
         """See each decision at the moment of its commit, before any freeze can make it stale."""
         self.shared_commits += len(results) > 1
+        self.committing = len(results)
         for write, result in zip(writes, results, strict=True):
             told = result.outcome if isinstance(result, Told) else result
             caller = getattr(write.change, "keywords", {}).get("caller")
@@ -86,6 +87,8 @@ class Judge:
         self.capped += told.hold is Hold.RATE_CAP
         self.budgeted += told.hold is Hold.BUDGET
         if told.kind is OutcomeKind.DENIED:
+            if "gave up" in told.message:
+                self._gave_up(told.effect_id)
             self.denied.add(told.effect_id)
             if "gave up" not in told.message:
                 self.denied_by_the_gate.add(told.effect_id)
@@ -96,6 +99,13 @@ class Judge:
             self.require(
                 not provider.happened(told.effect_id), f"told {told.kind}, yet it happened"
             )
+
+    def _gave_up(self, effect_id):
+        """Two workflows that wait for one effect must hear the same of it."""
+        record = self.world.record(effect_id)
+        asking = [record.waiter, *record.accepted]
+        live = [it for it in asking if it and it.request_id not in record.withdrawn]
+        self.require(not live or self.committing > 1, "it gave up while another request may send")
 
     def _withdrawn(self, told):
         if told.kind.final and not told.receipt:

@@ -7,6 +7,7 @@ from functools import reduce
 from random import Random
 
 from msgspec.structs import replace
+from temporalio import exceptions
 
 from onceward import Absent, Indeterminate, LedgerUnavailable, NotSent, Present, State
 from onceward.core.model import events, outcome
@@ -424,12 +425,18 @@ def any_refusal_is_believed(*_):
 
 @mutant("a guarded activity's failure is checked before its workflow hears of it", guarded)
 def the_last_failure_goes_to_the_workflow(*_):
+    return None
+
+
+@mutant("an activity does not fail while another request may send", guarded)
+def a_rival_may_send_after_the_refund(*_):
     return False
 
 
 @mutant("a guarded activity's failure is checked before its workflow hears of it", guarded)
-def a_timeout_is_not_checked(original, outbound, activity, queue, waiting):
-    return waiting and original(outbound, activity, queue, waiting)
+def a_timeout_is_not_checked(original, call, error, cancelled):
+    timed_out = isinstance(error.cause, exceptions.TimeoutError)
+    return None if timed_out else original(call, error, cancelled)
 
 
 @mutant("only a send spends an attempt", guarded)

@@ -143,12 +143,12 @@ class Transfers:
         self.world.cluster.start(transfer.name, transfer.run)
 
     def detail(self, verb, record):
-        """The operator may leave out a result, and insists only where no workflow has gone on."""
+        """The operator may leave out a result, and insists only where nobody has compensated."""
         world, effect_id = self.world, record.effect_id
         if verb is Verb.MARK_DONE and (record.proof or world.random.random() < 0.5):
             return Detail(result=values.dumps({"value": world.provider.live(effect_id)[-1].id}))
         ours = [each for each in self.all if each.effect_id == effect_id]
-        if verb.sends and all(it.ended and not it.compensated for it in ours):
+        if verb.sends and not any(it.compensated for it in ours):
             self.detached.add(effect_id)
             return Detail(detached=True)
         return Detail(detached=not self.watching)
