@@ -11,7 +11,7 @@ from onceward.cli import lazy
 from onceward.cli.common import DEFAULT_CONFIG, ConfigFile, app, show, spread
 from onceward.cli.operating import Detached, EffectId, Signed, operate
 from onceward.core.protocol.actions import Acted, Result, Verb
-from onceward.core.values import parse_input, parse_object
+from onceward.core.values import parse_object
 
 Finding = Annotated[int | None, typer.Option(help="Its number. By default, all that are open.")]
 
@@ -73,7 +73,7 @@ def mark_done(
         str | None, typer.Option(metavar="JSON", help="What its guarded activity is to return.")
     ] = None,
 ) -> None:
-    given: dict[str, Any] = {} if result is None else {"result": parse_input("result", result)}
+    given: dict[str, Any] = {} if result is None else {"result": lazy.results.parse(result)}
     _act(Verb.MARK_DONE, seen, signed, destination_id=destination_id, **given)
 
 

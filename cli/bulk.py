@@ -72,9 +72,11 @@ def bulk(
         left_alone = {"changed": planned.changed, "unlisted": planned.unlisted} if only else {}
         left_alone |= {"gone": len(planned.gone)} if planned.gone else {}
         approving = {"fields": planned.fields} if verb is Verb.APPROVE else {}
-        print_json(document | left_alone | approving | (asdict(ended) if ended else {}))
+        print_json(document | left_alone | approving | (_counts(ended) if ended else {}))
     elif ended:
         out.print(f"{verb}: {ended.done:,} done, {ended.refused:,} refused, of {ended.total:,}.")
+        if ended.need_results:
+            out.print(f"{ended.need_results:,} still need a result: see `list --attention result`.")
         _print_left_alone(planned)
     else:
         # A filter may have narrowed the file, which then holds more than was shown.
@@ -87,6 +89,10 @@ def bulk(
         for line in gone:
             out.print(plain(f"  {line}"), soft_wrap=True)
     raise typer.Exit(1 if ended and (ended.refused or planned.changed or planned.gone) else 0)
+
+
+def _counts(ended: "lazy.bulk.Progress") -> dict[str, int]:
+    return {name: count for name, count in asdict(ended).items() if count or name != "need_results"}
 
 
 def _print_left_alone(plan: "lazy.bulk.Plan") -> None:

@@ -10,11 +10,19 @@ if TYPE_CHECKING:
     from onceward import verification
     from onceward.activities import pairing, pruning
     from onceward.activities.routes import Routes
-    from onceward.ledger import Ledger, controls, history, search
+    from onceward.ledger import Ledger, controls, facts, history, search
     from onceward.service import config, server
     from onceward.service.config.settings import Settings
     from onceward.service.mcp import drafting, serving
-    from onceward.service.operations import bulk, export, issuing, selection, settlement, views
+    from onceward.service.operations import (
+        bulk,
+        export,
+        issuing,
+        results,
+        selection,
+        settlement,
+        views,
+    )
     from onceward.service.operations.operator import Operator
     from onceward.service.runtime import cluster, doctor, logs, node, tokens
     from onceward.service.submit import adoption, sheets, statement, submission
@@ -24,11 +32,11 @@ else:
         "onceward": "verification",
         "onceward.activities": "pairing pruning",
         "onceward.activities.routes": "Routes",
-        "onceward.ledger": "Ledger controls history search",
+        "onceward.ledger": "Ledger controls facts history search",
         "onceward.service": "config server",
         "onceward.service.mcp": "drafting serving",
         "onceward.service.config.settings": "Settings",
-        "onceward.service.operations": "bulk export issuing selection settlement views",
+        "onceward.service.operations": "bulk export issuing results selection settlement views",
         "onceward.service.operations.operator": "Operator",
         "onceward.service.runtime": "cluster doctor logs node tokens",
         "onceward.service.submit": "adoption sheets statement submission",

@@ -12,7 +12,8 @@ from onceward.cli import lazy
 from onceward.cli.common import Json, app, out, plain, print_json, run, spread
 from onceward.cli.operating import EffectId, Filters, LedgerUrl
 from onceward.core.model import timeline
-from onceward.core.protocol.actions import legal
+from onceward.core.protocol.actions import Verb, legal
+from onceward.core.values import dumps
 
 T = TypeVar("T")
 
@@ -51,7 +52,15 @@ def list_effects(
 @app.command()
 def inspect(effect_id: EffectId, ledger: LedgerUrl = None, json: Json = False) -> None:
     """Print an effect's evidence as a timeline."""
-    history = _read(ledger, lambda opened: opened.read(lazy.history.resolve, effect_id))
+
+    async def read(opened: "lazy.Ledger") -> tuple["lazy.history.History", object]:
+        found = await opened.read(lazy.history.resolve, effect_id)
+        name, asked = found.record.subject.effect_type, Verb.MARK_DONE in legal(found.record)
+        return found, asked and found.record.workflow and await opened.read(
+            lazy.facts.result_schema, name
+        )
+
+    history, returns = _read(ledger, read)
     if json:
         print_json(lazy.views.detail(history))
         return
@@ -62,6 +71,7 @@ def inspect(effect_id: EffectId, ledger: LedgerUrl = None, json: Json = False) -
         "state": ", ".join(filter(None, [record.state or "not accepted", record.classification])),
         "waiting": record.hold and record.hold.why,
         "needs": record.awaits_result and "Its workflow waits for `mark-done --result JSON`.",
+        "returns": returns and dumps(returns),
         "workflow": record.workflow,
         "because": record.held and record.held.why,
         "progress": record.progress,

@@ -6,6 +6,7 @@ They travel as plain JSON values, so the user's own converter and codec carry th
 import base64
 import zlib
 from dataclasses import replace
+from enum import StrEnum
 from typing import Any, TypeAlias, TypeVar
 
 import msgspec
@@ -136,6 +137,14 @@ class Failed(Struct, frozen=True):
     """An attempt may be under way of which the ledger knows nothing yet."""
 
 
+class Purpose(StrEnum):
+    RETRY = "retry"
+    WITHDRAW = "withdraw"
+    """It was cancelled, so nothing more is sent. Its workflow goes on, and must hear the truth."""
+    LEAVE = "leave"
+    """Its workflow was cancelled, so nothing is waited for either."""
+
+
 class Rerun(Struct, frozen=True):
     """What a guarded activity that is run again must know of its first run."""
 
@@ -148,8 +157,7 @@ class Rerun(Struct, frozen=True):
     until: float | None
     not_before: float
     """The end of its retry policy's back-off. These times are by Temporal's clock."""
-    leaving: bool
-    """It was cancelled, so nothing is sent or waited for."""
+    purpose: Purpose
 
 
 def request_id(run_id: str, name: str) -> str:

@@ -22,7 +22,7 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, FailureError
 
 from onceward.core import messages
-from onceward.core.messages import Failed, Rerun, pack
+from onceward.core.messages import Failed, Purpose, Rerun, pack
 from onceward.core.rules import rule
 from onceward.workflows.handles import RecoveringHandle
 from onceward.workflows.waiting import RETRY, until_done
@@ -123,28 +123,32 @@ class _Call:
     @rule("a guarded activity's failure is checked before its workflow hears of it")
     def recover(self, error: FailureError, cancelled: bool) -> Coroutine[Any, Any, Any] | None:
         cause = _cause(error)
-        unstarted = isinstance(error, ActivityError) and not error.started_event_id
+        remote = isinstance(self.started, worker.StartActivityInput)
+        unstarted = remote and isinstance(error, ActivityError) and not error.started_event_id
         if unstarted and isinstance(cause, exceptions.TimeoutError) and not cause.cause:
             return None  # No attempt began, and there may be no worker to ask.
         if _type(cause) in _FINAL:
             return None
         if not self.outbound.checks(self.asked.activity, self.queue):
             return None
-        return self._cancel(error) if cancelled else self._settle(error)
+        return self._settle(error, cancelled)
 
-    async def _settle(self, error: FailureError) -> Any:
-        with suppress(asyncio.CancelledError):
-            if not await self._guarded(error, _unsettled(error)):
-                raise error
-            return await self._rerun(error)
-        return await self._cancel(_with_cause(error, exceptions.CancelledError()))
+    async def _settle(self, error: FailureError, cancelled: bool) -> Any:
+        # A cancel of the activity alone, as by `asyncio.wait_for`, is only one more timeout.
+        while not cancelled or workflow.cancellation_reason() is None:
+            with suppress(asyncio.CancelledError):
+                if not await self._guarded(error, _unsettled(error)):
+                    raise error
+                return await self._rerun(error, Purpose.WITHDRAW if cancelled else Purpose.RETRY)
+            error, cancelled = _with_cause(error, exceptions.CancelledError()), True
+        return await self._leave(error)
 
-    async def _rerun(self, error: FailureError) -> Any:
+    async def _rerun(self, error: FailureError, purpose: Purpose) -> Any:
         last, policy, not_before = _own(_cause(error)), self.policy, 0.0
         backoff, pause = policy.initial_interval, timedelta(seconds=1)
         while True:
             try:
-                return await until_done(partial(self._start, error, not_before))
+                return await until_done(partial(self._start, error, purpose, not_before))
             except ActivityError as failure:
                 cause = failure.cause
             if isinstance(cause, ApplicationError) and cause.type == messages.ENDED:
@@ -178,12 +182,12 @@ class _Call:
             return last or said
         return last if last and not raised_now and _type(last) == _type(said) else said
 
-    async def _cancel(self, error: FailureError) -> Any:
+    async def _leave(self, error: FailureError) -> Any:
         """This waits out nothing. The activity fails if it was not sent, and else is cancelled."""
         unsent = False
         try:
             if await self._guarded(error, _unsettled(error), _CANCEL_WITHIN):
-                await self._start(error, leaving=True)
+                await self._start(error, Purpose.LEAVE)
             else:
                 unsent = True
         except FailureError as failure:
@@ -215,7 +219,7 @@ class _Call:
         return bool(guarded)
 
     def _start(
-        self, error: FailureError, not_before: float = 0, leaving: bool = False
+        self, error: FailureError, purpose: Purpose, not_before: float = 0
     ) -> asyncio.Task[Any]:
         asked, policy = self.asked, self.policy
         rerun = Rerun(
@@ -226,7 +230,7 @@ class _Call:
             [*(policy.non_retryable_error_types or ())],
             self.until,
             min(not_before, self.until or not_before),
-            leaving,
+            purpose,
         )
         given = {it.name: getattr(asked, it.name) for it in dataclasses.fields(asked)}
         if isinstance(asked, worker.StartLocalActivityInput):
@@ -246,7 +250,7 @@ class _Call:
             "retry_policy": _RETRY,
             "start_to_close_timeout": self.started.start_to_close_timeout
             or self.started.schedule_to_close_timeout,
-            "schedule_to_close_timeout": _CANCEL_WITHIN if leaving else None,
+            "schedule_to_close_timeout": _CANCEL_WITHIN if purpose is Purpose.LEAVE else None,
             "schedule_to_start_timeout": None,
             "cancellation_type": workflow.ActivityCancellationType.TRY_CANCEL,
         }
@@ -262,7 +266,7 @@ def _type(error: BaseException | None) -> str | None:
 
 
 def _cause(error: FailureError) -> BaseException | None:
-    """Temporal wraps the failure of an activity, unless that is local."""
+    """Temporal wraps every failure but a local activity's own exception."""
     return error.cause if isinstance(error, ActivityError) else error
 
 

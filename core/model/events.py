@@ -90,6 +90,8 @@ class ResultAwaited(_Fact, frozen=True, tag="result_awaited"):
     """It happened, and a guarded activity has nothing to return."""
 
     caller: Caller
+    unusable: bool = False
+    """The ledger has a result, which the activity can't read or can't return."""
 
 
 class Inherited(_Fact, frozen=True, tag="inherited"):

@@ -19,6 +19,7 @@ from onceward.core.model.answers import (
     Rejected,
     Sight,
 )
+from onceward.core.model.callers import Caller
 from onceward.core.model.events import Entry, Event, Progressed
 from onceward.core.model.record import (
     Attempt,
@@ -98,9 +99,10 @@ def apply(record: Record, event: Event, at: float) -> State | None:
             waiting.stirred = record.decisions > 0
         case events.Awaited():
             waiting.owner, waiting.stirred = Workflow(event.caller), False
+            _start_waiting(record, waiting, event.caller)
         case events.Left():
-            if isinstance(waiting.owner, Workflow):  # Another may be asleep, and take its place.
-                waiting.owner, waiting.stirred = Nobody(waiting.owner.caller), True
+            if isinstance(waiting.owner, Workflow):
+                _stop_waiting(waiting, waiting.owner.caller)
             record.awaits_result = None
         case events.Withdrawn():
             _withdrawn(record, waiting, event)
@@ -181,6 +183,7 @@ def _decided(record: Record, waiting: Open, event: events.Decided) -> None:
             waiting.owner, waiting.rival, waiting.stirred = Nobody(rival), None, bool(rival)
             waiting.held = waiting.held if rival else None
     elif not (told and told.final):
+        _start_waiting(record, waiting, caller)
         if isinstance(owner, Nobody):
             waiting.owner, waiting.stirred = Workflow(caller), False
         elif not record.asked_by(caller) and not (waiting.rival and waiting.rival.covers(caller)):
@@ -194,11 +197,25 @@ def _withdrawn(record: Record, waiting: Open, event: events.Withdrawn) -> None:
         record.withdrawn = [*record.withdrawn, caller.request_id][-HEARD:]
     if event.closes:
         record.round.end = Cancel(f"{caller.workflow_id or 'its caller'}: withdrawn", True)
-    elif waiting.rival == caller:
-        waiting.rival = None
-    elif waiting.owner == Workflow(caller):
-        waiting.owner = Workflow(waiting.rival) if waiting.rival else Nobody(caller)
-        waiting.rival, waiting.stirred = None, True
+    else:
+        _stop_waiting(waiting, caller)
+
+
+def _start_waiting(record: Record, waiting: Open, caller: Caller) -> None:
+    if (
+        caller.activity
+        and caller not in waiting.guarded
+        and caller.request_id not in record.withdrawn
+    ):
+        waiting.guarded.append(caller)
+
+
+def _stop_waiting(waiting: Open, caller: Caller) -> None:
+    waiting.guarded = [each for each in waiting.guarded if each != caller]
+    if waiting.owner == Workflow(caller):  # Another may be asleep, and take its place.
+        waiting.owner, waiting.stirred = Nobody(caller), True
+    if isinstance(waiting.owner, Nobody) and waiting.guarded:
+        waiting.owner = Workflow(waiting.guarded[0])
 
 
 def _claimed(record: Record, event: events.Claimed, at: float) -> None:

@@ -137,6 +137,8 @@ class Open(Stored):
     """Another request that was told to wait, in case the owner's is denied."""
     stirred: bool = False
     """Something has given a sleeping workflow work, so it must be woken."""
+    guarded: list[Caller] = []
+    """The guarded activities that wait for it. When the owner goes, the next takes its place."""
     claims: dict[str, int] = {}
     """How many each guarded activity has made, by request id."""
 

@@ -52,7 +52,12 @@ def describe(entry: Entry) -> Line:
         case events.Renewed():
             return Line(Lane.CALLER, "Asked for afresh")
         case events.ResultAwaited():
-            return Line(Lane.CALLER, "Its workflow waits for a result", _caller(event.caller))
+            why = [
+                "the stored one is not valid as the return type, or is too large"
+            ] * event.unusable
+            return Line(
+                Lane.CALLER, "Its workflow waits for a result", (*why, *_caller(event.caller))
+            )
         case events.Inherited():
             return Line(Lane.CALLER, "Retried, after attempts that older code may have sent")
         case events.Linked():

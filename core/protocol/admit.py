@@ -34,7 +34,7 @@ def admit(
     if denial and caller.activity and moves.forgetful(draft, route):
         denial = None  # Its workflow would not read the caveat. The gate still stops any send.
     cover = restore.cover(draft, route.declaration) if denial or closed else None
-    if cover and (step := cover.before_refusing()):
+    if cover and (step := cover.before_refusing(patient=bool(caller.activity))):
         if isinstance(step, Wait):
             return moves.waiting(draft, outcome.unknown(record, step.hold), step)
         return moves.probe(draft, route, intent)

@@ -53,7 +53,11 @@ class Cover:
         return self.provable and not self.cleared
 
     @rule("a restored ledger asks before it refuses")
-    def before_refusing(self) -> Step | None:
+    def before_refusing(self, patient: bool) -> Step | None:
+        """`patient` is for a caller that can't be given a caveat, and waits while there is hope."""
+        step = self.before_sending() if patient else None
+        if isinstance(step, Wait) and step.hold is Hold.RESTORE:
+            return step
         return self._inquiry() if self.declared.probes else None
 
     @rule("a restored ledger sends nothing that is not cleared")

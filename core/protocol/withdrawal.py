@@ -7,7 +7,7 @@ first, which also stops an attempt that Temporal has timed out and that still ru
 from onceward.core.model import events, outcome
 from onceward.core.model.callers import Caller, Signature
 from onceward.core.model.effects import Intent, Route
-from onceward.core.model.record import Record, Workflow
+from onceward.core.model.record import Record
 from onceward.core.model.states import OutcomeKind, State
 from onceward.core.protocol import actions, moves
 from onceward.core.protocol.admit import differing
@@ -34,12 +34,12 @@ def unsent(draft: Draft, route: Route) -> bool:
 
 @rule("an activity does not fail while another request may send")
 def _wanted_by_another(record: Record, caller: Caller) -> bool:
-    owner, rival = record.owner, record.open.rival if record.open else None
-    asking = [*record.accepted, owner.caller if isinstance(owner, Workflow) else None, rival]
-    return any(
-        other and other.request_id not in record.withdrawn and not caller.succeeds(other)
-        for other in asking
-    )
+    asking = [
+        *record.accepted,
+        *filter(None, [record.waiter]),
+        *(record.open.guarded if record.open else ()),
+    ]
+    return any(it.request_id not in record.withdrawn and not caller.succeeds(it) for it in asking)
 
 
 @rule("a request is withdrawn before its activity fails")
@@ -61,6 +61,8 @@ def give_up(draft: Draft, route: Route, intent: Intent, caller: Caller) -> Told:
     if unsent(draft, route) and not _wanted_by_another(record, caller):
         told = outcome.denied(record, "its activity gave up, and it was not sent", False)
         return Told(told, withdrawn=True)
+    if moves.forgetful(draft, route):
+        return Told(outcome.unknown(record, record.hold))
     return Told(moves.current_outcome(draft, route, caller.request_id))
 
 
@@ -85,4 +87,8 @@ def renew(draft: Draft, intent: Intent, caller: Caller) -> None:
 @rule("a workflow that lacks its result is on a list")
 def await_result(draft: Draft, caller: Caller) -> None:
     if draft.record.proof and draft.record.awaits_result is None:
-        draft.emit(events.ResultAwaited(caller))
+        draft.emit(
+            events.ResultAwaited(
+                caller, unusable=bool(draft.payloads.get(draft.record.result or ""))
+            )
+        )

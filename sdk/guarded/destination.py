@@ -26,7 +26,7 @@ from onceward.core.model.declaration import DestinationOptions, status_word
 from onceward.core.model.effects import Intent
 from onceward.destinations.base import Destination, Outbound, sighting_of
 from onceward.destinations.function import call_in_time, id_of
-from onceward.destinations.watch.rules import WATCH
+from onceward.destinations.watch.rules import WATCH, Watch
 from onceward.guarded.decorator import Once
 from onceward.guarded.results import Results
 from onceward.guarded.signature import Arguments
@@ -35,6 +35,17 @@ from onceward.guarded.signature import Arguments
 # operator hands to a driver, which has no activity of the user's to take one from.
 _DEFAULTS = DestinationOptions(concurrency=1000, send_timeout=60)
 LATE = object()
+_GENERIC = (
+    "aiohttp",
+    "http",
+    "httpx",
+    "httpx2",
+    "json",
+    "pydantic_core",
+    "requests",
+    "urllib",
+    "urllib3",
+)
 
 
 @dataclass
@@ -75,21 +86,9 @@ class Guarded(Destination):
         except Exception as error:
             if call:
                 call.error = error
-            reason = f"raised {type_name(error)}"
-            if isinstance(error, spec.not_sent) and not _nearer(
-                error, spec.rejected, spec.not_sent
-            ):
-                return NotSent(reason)
-            if isinstance(error, spec.rejected):
-                return Rejected(reason)
-            if not non_retryable(error, call.policy if call else None):
+            if (refusal := _refusal(spec, error, call.policy if call else None, watch)) is None:
                 raise
-            # Its author meant "don't retry", which says less than "nothing happened".
-            if watch and not watch.nothing_taken:
-                return Ambiguous(
-                    f"{reason}, after a write that got no 4xx", refusal=Rejected(reason)
-                )
-            return Rejected(reason)
+            return refusal
         if result is LATE:
             return NotSent("the claim expired before the send began")
         if call and not (watch and watch.stopped):
@@ -139,6 +138,26 @@ class Guarded(Destination):
             shape.arguments(values.loads(outbound.payload)), outbound.withheld
         )
         return self.spec.call(function, call.owner if call else self._owner, arguments)
+
+
+def _refusal(
+    spec: Once, error: Exception, policy: RetryPolicy | None, watch: Watch | None
+) -> Answer | None:
+    """What an exception says of the send, if anything."""
+    reason, declared = (
+        f"raised {type_name(error)}",
+        isinstance(error, (spec.rejected, spec.not_sent)),
+    )
+    if not (declared or non_retryable(error, policy)):
+        return None
+    later = isinstance(error, spec.not_sent) and not _nearer(error, spec.rejected, spec.not_sent)
+    refusal = NotSent(reason) if later else Rejected(reason)
+    # "Don't retry" says less than "nothing happened". And a client raises the same class for a 402
+    # as for a 502, or for a 200 that it can't parse.
+    vague = not declared or type(error).__module__.partition(".")[0] in _GENERIC
+    if vague and watch and not watch.nothing_taken:
+        return Ambiguous(f"{reason}, after a write that got no 4xx", refusal=refusal)
+    return refusal
 
 
 def non_retryable(error: Exception, policy: RetryPolicy | None) -> bool:

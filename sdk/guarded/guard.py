@@ -20,6 +20,7 @@ from onceward.activities.engine import Engine
 from onceward.activities.waiting import LINGER, SHORT_WAIT, enlist
 from onceward.core import messages
 from onceward.core.errors import ConfigError, InvalidEffect, LedgerUnavailable
+from onceward.core.messages import Purpose
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import Route
 from onceward.core.model.outcome import Receipt, lacks_result, unreachable
@@ -121,7 +122,8 @@ class Guard(worker.Interceptor):
         try:
             told = await self._settle(guarded, call, task)
             # Whatever changed before this workflow was enlisted sent it no signal.
-            waits = task.rerun and not (told.outcome.kind.final or call.error or task.rerun.leaving)
+            over = told.outcome.kind.final or call.error or task.purpose is Purpose.LEAVE
+            waits = task.rerun and not over
             if waits and await enlist(self._engine.ledger, [intent.subject.effect_id]):
                 told = await self._settle(guarded, call, task)
         except asyncio.CancelledError:
@@ -138,9 +140,9 @@ class Guard(worker.Interceptor):
     async def _settle(self, guarded: Guarded, call: Call, task: Task) -> Told:
         """Take the effect as far as it can go now. If it is done, its result is in the call."""
         try:
-            if leaving := task.rerun and task.rerun.leaving:
+            if task.purpose is not Purpose.RETRY:
                 told = await self._engine.give_up(call.intent, call.caller)
-            else:
+            if not (leaving := task.purpose is Purpose.LEAVE):
                 told = await self._perform(guarded, call, task)
             if (receipt := told.outcome.receipt) and not call.returned:
                 call.returned += [] if leaving else await self._result(guarded, call, receipt)
@@ -210,7 +212,8 @@ class Guard(worker.Interceptor):
                 intent.subject, receipt.reference, model, intent.payload, deadline, 0, clock
             )
             await calls.probe(guarded, [outbound])
-        if found := [it for it in call.found if receipt.destination_id in (None, id_of(it))]:
+        found = [it for it in call.found if receipt.destination_id in (None, id_of(it))]
+        if found := [it for it in found if guarded.results.stored(it) is not None]:
             with suppress(LedgerUnavailable):  # The reconciler notices too.
                 await self._engine.leave(effect_id, call.caller)
         else:

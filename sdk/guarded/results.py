@@ -35,7 +35,7 @@ class Results:
     def schema(self) -> dict[str, Any]:
         """For `mark-done`, which has only the ledger."""
         with suppress(PydanticUserError):
-            return self._adapter.json_schema(by_alias=False)
+            return self._adapter.json_schema()
         return {}
 
     def stored(self, result: object) -> Raw | None:
@@ -58,7 +58,7 @@ class Results:
                 case {"payload": text}:
                     return [self._decode(Payload.FromString(msgspec.json.decode(text, type=bytes)))]
                 case {"value": text}:
-                    return [self._adapter.validate_json(bytes(text), by_alias=False, by_name=True)]
+                    return [self._adapter.validate_json(bytes(text), by_alias=True, by_name=True)]
         return []
 
     def _decode(self, payload: Payload) -> Any:

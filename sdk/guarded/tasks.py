@@ -18,7 +18,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory, Ca
 
 from onceward.activities.waiting import retry_delay
 from onceward.core import messages
-from onceward.core.messages import Rerun
+from onceward.core.messages import Purpose, Rerun
 from onceward.core.model.states import OutcomeKind
 from onceward.core.protocol.moves import Told
 from onceward.guarded.decorator import RUNNER, Runner, spec_of
@@ -36,6 +36,10 @@ class Task:
     """Where the guard left the effect."""
     error: Exception | None = None
     """What the function raised in this attempt."""
+
+    @property
+    def purpose(self) -> Purpose:
+        return self.rerun.purpose if self.rerun else Purpose.RETRY
 
     @property
     def time_left(self) -> float:
@@ -61,7 +65,7 @@ class Task:
         same.__cause__ = raised.__cause__
         return same.with_traceback(raised.__traceback__)
 
-    def rerun_failure(self, rerun: Rerun, raised: Exception) -> Exception:
+    def rerun_failure(self, raised: Exception) -> Exception:
         """It follows the guard, whatever the code around that has made of its exception."""
         if (told := self.told) is None:
             return raised
@@ -88,7 +92,7 @@ class Task:
             told.outcome.message,
             type="EffectUnknown" if unknown else "EffectPending",
             # The workflow keeps the function's exception, in case it turns out to be the last.
-            non_retryable=bool(self.error) or rerun.leaving,
+            non_retryable=bool(self.error) or self.purpose is Purpose.LEAVE,
             next_retry_delay=retry_delay([told], left if left > 0 else math.inf),
             category=ApplicationErrorCategory.BENIGN,
         )
@@ -150,9 +154,7 @@ class Inbound(worker.ActivityInboundInterceptor):
         except CancelledError:
             raise
         except Exception as error:
-            failure = (
-                task.rerun_failure(rerun, error) if rerun else task.first_failure(error, direct)
-            )
+            failure = task.rerun_failure(error) if rerun else task.first_failure(error, direct)
             if failure is error:
                 raise
         raise failure

@@ -14,6 +14,7 @@ from onceward.core.protocol.actions import Acted, Result, Verb
 from onceward.service.console.forms import choice, fields_of, form_of, number
 from onceward.service.console.rendering import ROOT, Banner, redirect, render
 from onceward.service.console.state import COOKIE, LIFETIME, operator_of, state_of
+from onceward.service.operations import results
 from onceward.service.operations.operator import Given
 
 router = APIRouter()
@@ -49,7 +50,7 @@ async def decide(request: Request, effect: str, action: str) -> Response:
     given: Given = {"destination_id": form.get("destination_id"), "fields": fields}
     given["detached"] = bool(form.get("detached"))
     if result := form.get("result"):
-        given["result"] = values.parse_input("result", result)
+        given["result"] = results.parse(result)
     if verb is Verb.COMPENSATE:
         named = {key: form.get(key) or "" for key in ("type", "scope")}
         given = {"effect": {**named, "fields": fields or {}}}

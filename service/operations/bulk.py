@@ -54,6 +54,8 @@ class Progress:
     done: int = 0
     refused: int = 0
     """Changed since the plan, or too late to cancel."""
+    need_results: int = 0
+    """Marked done, with their workflows still waiting for a result."""
 
 
 async def plan(
@@ -121,7 +123,8 @@ async def drain(
     if not 0 < rate < math.inf:
         raise InvalidEffect("rate", "must be a number above zero")
     clock = asyncio.get_running_loop().time
-    total, refused, detail = len(plan.records), 0, Detail(detached=plan.detached)
+    total, detail = len(plan.records), Detail(detached=plan.detached)
+    refused = need_results = 0
     changed: list[Record] = []
     next_at = woken_at = clock()
     yield Progress(total)
@@ -140,7 +143,8 @@ async def drain(
             else:
                 changed.append(acted.record)
                 refused += acted.result is Result.TOO_LATE
-            yield Progress(total, tried - refused, refused)
+                need_results += acted.result is Result.NEEDS_RESULT
+            yield Progress(total, tried - refused, refused, need_results)
     finally:
         if changed:  # Also when it is stopped half way: what was recorded must take effect.
             await operator.notify(changed)

@@ -17,7 +17,7 @@ from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
 from onceward.activities.schedule import reconcile_now
 from onceward.core.errors import ActionRefused, ConfigError, Forbidden, InvalidEffect, WorkflowGone
-from onceward.core.model.callers import Signature, clean_branch
+from onceward.core.model.callers import Caller, Signature, clean_branch
 from onceward.core.model.controls import Control, Order, Target
 from onceward.core.model.holders import ANYONE, Holder
 from onceward.core.model.identity import CASELESS, clean_name, subject_by
@@ -54,6 +54,11 @@ class Given(TypedDict, total=False):
     result: Any
     """What a guarded activity is to return, which may be None."""
     detached: bool
+
+
+def _leave(waiter: Caller, draft: Draft) -> bool:
+    turns.leave(draft, waiter.request_id)
+    return actions.gone_on(draft.record)
 
 
 @dataclass(frozen=True)
@@ -171,9 +176,7 @@ class Operator:
         if waiter and waiter.activity and waiter.workflow_id and (client := await self.temporal()):
             with suppress(RPCError):  # Then only that workflow could send it.
                 if await dispatch.gone(client, [waiter.workflow_id], [waiter.activity]):
-                    leave = partial(turns.leave, request_id=waiter.request_id)
-                    await self.ledger.apply(record.effect_id, leave)
-                    return True
+                    return await self.ledger.apply(record.effect_id, partial(_leave, waiter))
         return actions.gone_on(record)
 
     async def other_effects(self, record: Record) -> str:

@@ -6,6 +6,14 @@ from onceward.core.model.record import Record
 from onceward.ledger import Ledger, facts
 
 
+def parse(typed: str) -> object:
+    try:
+        return values.parse_input("result", typed)
+    except InvalidEffect as error:
+        advice = '. Text goes in double quotes, as in "re_71"' * (typed.strip()[:1] not in "{[")
+        raise type(error)(error.field, error.problem + advice) from None
+
+
 async def stored(ledger: Ledger, record: Record, result: object) -> str:
     """As the ledger keeps it, if it is of the type that the activity returns."""
     import jsonschema  # Slow to import, and seldom needed.

@@ -34,6 +34,7 @@ class Terms:
     attempts: int = 3
     timeout: float = 5
     deadline: float | None = None
+    patience: float | None = None
     non_retryable: list[str] = field(default_factory=list)
     local: bool = False
     queue: str | None = None
@@ -56,11 +57,19 @@ class Transfer:
         deadline = terms.deadline and timedelta(seconds=terms.deadline)
         await execute("withdraw", order, **options)
         try:
-            entry = await execute("deposit", order, schedule_to_close_timeout=deadline, **options)
-        except FailureError as error:
+            async with asyncio.timeout(terms.patience):
+                entry = await execute(
+                    "deposit", order, schedule_to_close_timeout=deadline, **options
+                )
+        except (FailureError, TimeoutError) as error:
             await execute("refund", order, **options)
             cause = error.cause if isinstance(error, ActivityError) else error
-            return ["refunded", type(cause).__name__, getattr(cause, "type", None), cause.message]
+            return [
+                "refunded",
+                type(cause).__name__,
+                getattr(cause, "type", None),
+                getattr(cause, "message", ""),
+            ]
         return ["deposited", entry.id, len(entry.note)]
 
 

@@ -19,7 +19,7 @@ from onceward.ledger import search
 from onceward.local.processes import free_port
 from onceward.service.operations import bulk
 from tests.once.bank import ANA, PAUSE, Transfer, bank_of, outlasts_its_attempts, post
-from tests.once.provider import DROP, FAIL_AFTER, LOSE
+from tests.once.provider import DROP, FAIL_AFTER, HANG, LOSE
 from tests.support.command import onceward
 from tests.support.waiting import eventually
 
@@ -286,6 +286,49 @@ async def test_a_non_retryable_error_after_a_5xx_needs_proof(opened, provider, s
         said = await (await bank.transfer(non_retryable=["HTTPError"])).result()
     assert said[0] == "deposited" or said[2] == "HTTPError"
     assert (provider.counts(), provider.requests.count(("POST", "/deposit"))) == (counts, 1)
+
+
+@pytest.mark.parametrize("declared", ["not_sent", "rejected"])
+async def test_a_clients_own_error_is_no_refusal_after_a_5xx(opened, provider, declared):
+    provider.script["/deposit"] = [FAIL_AFTER]
+    async with opened(probed=True, **{declared: requests.HTTPError}) as bank:
+        assert await (await bank.transfer()).result() == FIRST
+    assert provider.counts() == DEPOSITED
+
+
+@pytest.mark.parametrize("status", [200, 503])
+async def test_the_functions_own_reading_of_its_last_reply_is_believed(opened, provider, status):
+    provider.script["/deposit"] = [status]
+
+    def deposit():
+        requests.post(f"{provider.url}/deposit")
+        raise Invalid("declined")
+
+    async with opened(deposit, rejected=Invalid) as bank:
+        assert (await (await bank.transfer()).result())[2:] == ["Invalid", "declined"]
+
+
+@both_kinds
+@pytest.mark.parametrize(
+    "terms", [{"timeout": 1, "attempts": 1}, {"deadline": 1}, {"patience": 1}], ids=str
+)
+async def test_a_send_that_outlasts_a_timeout_is_waited_for(opened, provider, local, terms):
+    provider.script["/deposit"], provider.lag = [HANG], 1000
+    async with opened(probed=True, send_timeout=2) as bank:
+        run = await bank.transfer(local=local, **terms)
+        await outlasts_its_attempts(run)
+        provider.lag = 0
+        assert await run.result() == FIRST
+        provider.ended.set()
+    assert provider.counts() == DEPOSITED
+    await replays(run)
+
+
+async def test_a_workflows_own_timeout_withdraws_what_is_held(opened, provider):
+    async with opened() as bank:
+        await eventually(lambda: paused(bank))
+        assert (await (await bank.transfer(patience=1)).result())[0] == "refunded"
+        assert (await bank.deposit()).state == "CANCELLED"
 
 
 async def test_a_refusal_reaches_the_workflow_as_it_was_raised(opened, provider):

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
+from decimal import Decimal
 from functools import wraps
 
 import pytest
@@ -275,6 +276,17 @@ async def test_an_interceptor_that_hides_every_error_neither_hangs_nor_fools_it(
         assert await env.run(Polling.run) == "Redacted"
         [record] = (await env.plugin.engine.ledger.read(search.find, search.Filter())).records
     assert (record.state, record.classification) == ("CANCELLED", "LOST")
+
+
+async def test_a_result_that_the_converter_refuses_is_asked_of_a_person(onceward_env):
+    @guarded(probe=lambda order: [Decimal(5)])
+    async def pay(order: str) -> Decimal | str:
+        return Decimal(5)
+
+    async with onceward_env(workflows=[Call], activities=[pay]) as env:
+        await env.start(Call.run, "pay", ["A"])
+        [record] = await eventually(Bank(env.client, env.task_queue, env.plugin).listed)
+    assert record.attention == "result"
 
 
 @workflow.defn(sandboxed=False)

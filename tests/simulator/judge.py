@@ -22,6 +22,7 @@ class Judge:
         self.shared_commits, self.ever_claimed = 0, set()
         self.claimed_at, self.capped, self.denied = [], 0, set()
         self.spends, self.claims, self.denied_by_the_gate = {}, Counter(), set()
+        self.waiting, self.rivals = defaultdict(set), {}
         self.budgeted, self.landings, self.passed = 0, [], set()
         self.into_outage, self.quiet = Counter(), (0, 0)
 
@@ -69,12 +70,13 @@ class Judge:
     def committed(self, writes, results):
         """See each decision at the moment of its commit, before any freeze can make it stale."""
         self.shared_commits += len(results) > 1
-        self.committing = len(results)
         for write, result in zip(writes, results, strict=True):
             told = result.outcome if isinstance(result, Told) else result
             caller = getattr(write.change, "keywords", {}).get("caller")
             if caller and caller.request_id.startswith("withdrawal") and isinstance(told, Outcome):
                 self._withdrawn(told)
+            if caller and caller.activity and isinstance(told, Outcome):
+                self._asked(caller, told)
             if isinstance(told, Outcome):
                 self._told(told)
             elif isinstance(told, Claim):
@@ -87,8 +89,6 @@ class Judge:
         self.capped += told.hold is Hold.RATE_CAP
         self.budgeted += told.hold is Hold.BUDGET
         if told.kind is OutcomeKind.DENIED:
-            if "gave up" in told.message:
-                self._gave_up(told.effect_id)
             self.denied.add(told.effect_id)
             if "gave up" not in told.message:
                 self.denied_by_the_gate.add(told.effect_id)
@@ -100,12 +100,13 @@ class Judge:
                 not provider.happened(told.effect_id), f"told {told.kind}, yet it happened"
             )
 
-    def _gave_up(self, effect_id):
-        """Two workflows that wait for one effect must hear the same of it."""
-        record = self.world.record(effect_id)
-        asking = [record.waiter, *record.accepted]
-        live = [it for it in asking if it and it.request_id not in record.withdrawn]
-        self.require(not live or self.committing > 1, "it gave up while another request may send")
+    def _asked(self, caller, told):
+        """Who was already waiting for the effect when a guarded activity was told no."""
+        waiting = self.waiting[told.effect_id]
+        if not told.kind.final:
+            waiting.add(caller.request_id)
+        elif "gave up" in told.message:
+            self.rivals.setdefault(caller.request_id, set(waiting))
 
     def _withdrawn(self, told):
         if told.kind.final and not told.receipt:
@@ -210,6 +211,8 @@ class Judge:
         if transfer.compensated and not (self.plan.broken or transfer.hedged):
             senders = {each.sender for each in provider.live(effect_id)}
             self.require(transfer.request_id not in senders, "it happened, and was compensated")
+            rivals = self.rivals.get(transfer.request_id, set())
+            self.require(self.world.restores or not rivals & senders, "a rival sent it afterwards")
             detached = effect_id in self.world.transfers.detached
             self.require(detached or "service" not in senders, "sent for a workflow that went on")
 

@@ -289,7 +289,7 @@ def a_restored_ledger_admits_no_doubt(*_):
     "a restored ledger asks before it refuses",
     lambda p: p.restore and p.probes and p.scripted and not (p.busy or p.approval),
 )
-def a_restored_ledger_refuses_without_asking(*_):
+def a_restored_ledger_refuses_without_asking(*_, **named):
     return None
 
 

@@ -124,9 +124,10 @@ class Person:
         record = world.record(effect_id)
         live, absent = provider.live(effect_id), not provider.happened(effect_id)
         at_rest = not provider.arriving(effect_id) and record.last_claim.deadline < world.clock()
+        stuck = record.proof or not then_reopen  # Its object may be a forgotten reopening's.
         true = {
             Verb.APPROVE: True,
-            Verb.MARK_DONE: live and (live[-1].reference == record.reference or record.proof),
+            Verb.MARK_DONE: live and (live[-1].reference == record.reference or stuck),
             Verb.RESEND: absent,
             Verb.RELEASE: absent,
             Verb.ABANDON: absent,

@@ -174,6 +174,7 @@ class Transfers:
             ActivityCancellationType=workflow.ActivityCancellationType,
             unsafe=SimpleNamespace(is_replaying=lambda: False),
             patched=lambda _: True,
+            cancellation_reason=lambda: TRANSFER.get().cancellation,
             time=self.world.clock,
             sleep=lambda pause: asyncio.sleep(pause.total_seconds()),
             info=lambda: TRANSFER.get().info,
@@ -196,7 +197,7 @@ class Transfer:
         self.attempts, self.limit = random.choice([0, 1, 1, 3]), random.choice([None, None, 4])
         self.info = SimpleNamespace(task_queue=QUEUE, run_id=self.name, workflow_id=self.name)
         self.request_id, self.began = messages.request_id(self.name, "1"), world.clock()
-        self.ids, self.tasks = itertools.count(1), []
+        self.ids, self.tasks, self.cancellation = itertools.count(1), [], None
         self.result, self.compensated, self.hedged, self.ended = None, False, False, False
 
     def out_of_time(self):
@@ -217,7 +218,7 @@ class Transfer:
         outbound = guarded._Outbound(self, True, frozenset())
         handle = outbound.start_activity(worker.StartActivityInput(**unset | given))
         if world.random.random() < 0.1:
-            world.loop.call_later(world.random.uniform(0, 8), handle.cancel)
+            world.loop.call_later(world.random.uniform(0, 8), self._cancel, handle)
         try:
             await asyncio.wait([handle])
             with suppress(asyncio.CancelledError):
@@ -231,6 +232,11 @@ class Transfer:
             self.ended = True
             for task in self.tasks:
                 task.cancel()
+
+    def _cancel(self, handle):
+        """The whole workflow, or only its activity."""
+        self.cancellation = self.world.random.choice([None, ""])
+        handle.cancel()
 
     async def until_done(self, start):
         while True:
