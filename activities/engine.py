@@ -132,9 +132,11 @@ class Engine:
             route, intent.subject.effect_id, turn, Needs(vouched=True)
         )
 
-    async def give_up(self, intent: Intent, caller: Caller) -> Told:
+    async def give_up(self, intent: Intent, caller: Caller, *, inherited: bool = False) -> Told:
         route = self.routes[intent.subject.effect_type]
-        turn = partial(turns.give_up, route=route, intent=intent, caller=caller)
+        turn = partial(
+            turns.give_up, route=route, intent=intent, caller=caller, inherited=inherited
+        )
         return await self.ledger.apply(intent.subject.effect_id, turn)
 
     async def observe(self, effect_id: str, effect_type: str, seen: int | None = None) -> Told:

@@ -121,7 +121,12 @@ class _Call:
         return self.began + limit.total_seconds() if limit else None
 
     @rule("a guarded activity's failure is checked before its workflow hears of it")
-    def recover(self, error: FailureError, cancelled: bool) -> Coroutine[Any, Any, Any] | None:
+    def recover(self, ended: asyncio.Task[Any], cancelled: bool) -> Coroutine[Any, Any, Any] | None:
+        if ended.cancelled():
+            checked = cancelled and self.outbound.checks(self.asked.activity, self.queue)
+            return self._settle_dropped(ended) if checked else None
+        if not isinstance(error := ended.exception(), FailureError):
+            return None
         cause = _cause(error)
         remote = isinstance(self.started, worker.StartActivityInput)
         unstarted = remote and isinstance(error, ActivityError) and not error.started_event_id
@@ -132,6 +137,26 @@ class _Call:
         if not self.outbound.checks(self.asked.activity, self.queue):
             return None
         return self._settle(error, cancelled)
+
+    async def _settle_dropped(self, ended: asyncio.Task[Any]) -> Any:
+        """The SDK drops an activity's end if a cancel comes in the same workflow task."""
+        # It has no public way to tell the id that it chose.
+        activity_id = self.asked.activity_id or str(getattr(ended, "_seq", ""))
+        unknown: dict[str, Any] = {"scheduled_event_id": 0, "started_event_id": 0, "identity": ""}
+        error = ActivityError(
+            "Activity cancelled",
+            activity_type=self.asked.activity,
+            activity_id=activity_id,
+            retry_state=None,
+            **unknown,
+        )
+        error.__cause__ = exceptions.CancelledError()
+        try:
+            return await self._settle(error, cancelled=True)
+        except ActivityError as failure:
+            if failure is error:
+                raise asyncio.CancelledError from None
+            raise
 
     async def _settle(self, error: FailureError, cancelled: bool) -> Any:
         # A cancel of the activity alone, as by `asyncio.wait_for`, is only one more timeout.
@@ -158,9 +183,8 @@ class _Call:
             if _type(cause) in _WAITING:
                 last = _own(cause) or last
                 # Not a timer, since only a pending activity shows that the workflow still waits.
-                not_before = workflow.time() + backoff.total_seconds() * (
-                    _type(cause) == "EffectPending"
-                )
+                if _type(cause) == "EffectPending":
+                    not_before = workflow.time() + backoff.total_seconds()
                 longest = policy.maximum_interval or 100 * policy.initial_interval
                 backoff = min(backoff * policy.backoff_coefficient, longest)
             # The worker has no guard, or an interceptor has hidden what the guard said.
@@ -214,8 +238,10 @@ class _Call:
                 guarded = await workflow.execute_activity(
                     messages.GUARDED, task_queue=messages.beside(self.queue), **options
                 )
-        except FailureError:  # Only a cancel ends it, or the time that a cancel allows.
-            raise asyncio.CancelledError from None
+        except FailureError as failure:
+            if exceptions.is_cancelled_exception(failure):
+                raise asyncio.CancelledError from None
+            return True  # Nothing says that it is not, and a rerun can do no harm.
         return bool(guarded)
 
     def _start(

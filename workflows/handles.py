@@ -5,11 +5,9 @@ import contextvars
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 
-from temporalio.exceptions import FailureError
-
 Callback = Callable[[Any], object]
-Recover = Callable[[FailureError, bool], Coroutine[Any, Any, Any] | None]
-"""Given the failure, and whether the handle was cancelled. None lets the failure stand."""
+Recover = Callable[[asyncio.Task[Any], bool], Coroutine[Any, Any, Any] | None]
+"""Given the activity once it has ended, and whether it was cancelled. None lets its end stand."""
 
 
 class RecoveringHandle:
@@ -22,7 +20,8 @@ class RecoveringHandle:
     _asyncio_future_blocking = False
 
     def __init__(self, activity: asyncio.Task[Any], recover: Recover) -> None:
-        self._task, self._cancelled = activity, False
+        self._activity = self._task = activity
+        self._cancelled = False
         self._recover: Recover | None = recover
         self._callbacks: list[tuple[Callback, Callback]] = []
         self._context = contextvars.copy_context()
@@ -31,8 +30,7 @@ class RecoveringHandle:
     def _current(self) -> asyncio.Task[Any]:
         if self._recover and self._task.done():
             recover, self._recover = self._recover, None
-            error = None if self._task.cancelled() else self._task.exception()
-            if isinstance(error, FailureError) and (work := recover(error, self._cancelled)):
+            if work := recover(self._task, self._cancelled):
                 self._task = self._context.run(asyncio.create_task, work)
         return self._task
 
@@ -55,7 +53,10 @@ class RecoveringHandle:
 
     def cancel(self, msg: Any = None) -> bool:
         task, self._cancelled = self._current(), True
-        return task.cancel(msg)
+        if task is self._activity or task.done():
+            return task.cancel(msg)
+        task.get_loop().call_soon(task.cancel, msg)  # Once it has begun, and can handle that.
+        return True
 
     def add_done_callback(self, callback: Callback, *, context: Any = None) -> None:
         def relay(finished: asyncio.Task[Any]) -> None:

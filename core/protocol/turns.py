@@ -43,10 +43,9 @@ def request(
     `inherited` is true if code without Onceward may have run its earlier attempts. `attempts`
     is how many sends a guarded activity's retry policy allows.
     """
-    route, record = _begin(draft, route), draft.record
-    if inherited and not (record.proof or record.knows(caller.request_id)):
-        draft.name(intent.subject, route.destination)
-        draft.emit(events.Inherited(caller.request_id))
+    route = _begin(draft, route)
+    if inherited:
+        _inherit(draft, route, intent, caller)
     if withdrawal.spent(draft, caller, attempts) and withdrawal.unsent(draft, route):
         return withdrawal.give_up(draft, route, intent, caller)
     withdrawal.renew(draft, intent, caller)
@@ -61,9 +60,20 @@ def request(
     return move
 
 
-def give_up(draft: Draft, route: Route, intent: Intent, caller: Caller) -> Told:
+def give_up(
+    draft: Draft, route: Route, intent: Intent, caller: Caller, inherited: bool = False
+) -> Told:
     """For a guarded activity that will make no further attempt. It never sends."""
-    return withdrawal.give_up(draft, _begin(draft, route), intent, caller)
+    route = _begin(draft, route)
+    if inherited:
+        _inherit(draft, route, intent, caller)
+    return withdrawal.give_up(draft, route, intent, caller)
+
+
+def _inherit(draft: Draft, route: Route, intent: Intent, caller: Caller) -> None:
+    if not (draft.record.proof or draft.record.knows(caller.request_id)):
+        draft.name(intent.subject, route.destination)
+        draft.emit(events.Inherited(caller.request_id))
 
 
 def accept(draft: Draft, route: Route, intent: Intent, caller: Caller) -> Probe | Told:

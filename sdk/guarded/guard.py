@@ -141,7 +141,8 @@ class Guard(worker.Interceptor):
         """Take the effect as far as it can go now. If it is done, its result is in the call."""
         try:
             if task.purpose is not Purpose.RETRY:
-                told = await self._engine.give_up(call.intent, call.caller)
+                older = activity.info().scheduled_time.timestamp() < await self._register(guarded)
+                told = await self._engine.give_up(call.intent, call.caller, inherited=older)
             if not (leaving := task.purpose is Purpose.LEAVE):
                 told = await self._perform(guarded, call, task)
             if (receipt := told.outcome.receipt) and not call.returned:
@@ -165,7 +166,7 @@ class Guard(worker.Interceptor):
             call.caller,
             retried=retried,
             inherited=retried and info.scheduled_time.timestamp() < known_since + spec.cutover,
-            attempts=allowed if task.time_left > 0 else 0,
+            attempts=allowed if task.purpose is Purpose.RETRY and task.time_left > 0 else 0,
             route=self._timed(spec, info),
         )
         limits = (info.heartbeat_timeout, info.start_to_close_timeout)

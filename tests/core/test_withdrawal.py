@@ -91,6 +91,11 @@ def test_absence_bears_out_a_refusal_that_was_not_believed():
     assert isinstance(busy.run(Absent()), Claim)
 
 
+def test_a_cancel_says_nothing_of_what_older_code_sent():
+    pad = Pad()
+    assert pad.apply(turns.give_up, pad.route, pad.intent(), A, True).outcome.kind == "unknown"
+
+
 def test_two_retries_from_older_code_each_begin_one_inquiry():
     pad = Pad(probes=True)
     for caller in (A, B):

@@ -290,6 +290,54 @@ async def test_a_result_that_the_converter_refuses_is_asked_of_a_person(onceward
 
 
 @workflow.defn(sandboxed=False)
+class Impatient:
+    @workflow.run
+    async def run(self, name: str) -> str:
+        try:
+            return await asyncio.wait_for(workflow.execute_activity(name, "A", **ONCE), 1)
+        except TimeoutError:
+            return "gave up"
+
+
+@pytest.mark.parametrize(
+    ("name", "said"), [("pay", "re_1"), ("doubt", "re_1"), ("plain", "gave up")]
+)
+async def test_a_timer_and_the_activitys_end_in_one_workflow_task(
+    temporal_address, sqlite_url, name, said
+):
+    queue, fired = uuid.uuid4().hex, asyncio.Event()
+
+    async def pay(order: str) -> str:
+        await fired.wait()
+        if name == "doubt":
+            raise ConnectionResetError
+        return "re_1"
+
+    async def has(kind):
+        return any(
+            it.HasField(f"{kind}_event_attributes") for it in (await run.fetch_history()).events
+        )
+
+    async def ended():
+        return await has("activity_task_completed") or await has("activity_task_failed")
+
+    found, plugin = [], Onceward(sqlite_url, reconcile_every=None)
+    client = await Client.connect(temporal_address, plugins=[plugin])
+    define = activity.defn(name=name) if name == "plain" else guarded(name, lambda order: found)
+    flows = {"task_queue": queue, "workflows": [Impatient], "max_cached_workflows": 0}
+    run = await client.start_workflow(Impatient.run, name, id=queue, task_queue=queue)
+    async with Worker(await Client.connect(temporal_address), **flows):
+        await eventually(lambda: has("timer_started"))
+    async with Worker(client, task_queue=queue, activities=[define(pay)]):
+        await eventually(lambda: has("timer_fired"))
+        fired.set()
+        await eventually(ended)
+        found.append("re_1")
+        async with Worker(client, **flows):
+            assert await run.result() == said
+
+
+@workflow.defn(sandboxed=False)
 class SameId:
     @workflow.run
     async def run(self) -> str:

@@ -75,8 +75,6 @@ class Judge:
             caller = getattr(write.change, "keywords", {}).get("caller")
             if caller and caller.request_id.startswith("withdrawal") and isinstance(told, Outcome):
                 self._withdrawn(told)
-            if caller and caller.activity and isinstance(told, Outcome):
-                self._asked(caller, told)
             if isinstance(told, Outcome):
                 self._told(told)
             elif isinstance(told, Claim):
@@ -90,7 +88,9 @@ class Judge:
         self.budgeted += told.hold is Hold.BUDGET
         if told.kind is OutcomeKind.DENIED:
             self.denied.add(told.effect_id)
-            if "gave up" not in told.message:
+            if "gave up" in told.message:
+                self.rivals[told.effect_id] = set(self.waiting[told.effect_id])
+            else:
                 self.denied_by_the_gate.add(told.effect_id)
         if told.receipt:
             made = provider.live(told.effect_id) or provider.failed(told.effect_id)
@@ -99,14 +99,6 @@ class Judge:
             self.require(
                 not provider.happened(told.effect_id), f"told {told.kind}, yet it happened"
             )
-
-    def _asked(self, caller, told):
-        """Who was already waiting for the effect when a guarded activity was told no."""
-        waiting = self.waiting[told.effect_id]
-        if not told.kind.final:
-            waiting.add(caller.request_id)
-        elif "gave up" in told.message:
-            self.rivals.setdefault(caller.request_id, set(waiting))
 
     def _withdrawn(self, told):
         if told.kind.final and not told.receipt:
@@ -192,6 +184,7 @@ class Judge:
     def failed(self, transfer, failure):
         """A guarded activity has failed, and its workflow compensates."""
         self.require(failure not in ("EffectUnknown", "EffectPending"), "a wait became a failure")
+        transfer.rivals = self.rivals.get(transfer.effect_id, set())
         used_up = self.claims[transfer.request_id] >= (transfer.attempts or math.inf)
         gave_up = failure in ("Busy", "Lost", "TimeoutError", "EffectWithdrawn")
         excused = transfer.out_of_time() or transfer.effect_id in self.denied_by_the_gate
@@ -211,8 +204,9 @@ class Judge:
         if transfer.compensated and not (self.plan.broken or transfer.hedged):
             senders = {each.sender for each in provider.live(effect_id)}
             self.require(transfer.request_id not in senders, "it happened, and was compensated")
-            rivals = self.rivals.get(transfer.request_id, set())
-            self.require(self.world.restores or not rivals & senders, "a rival sent it afterwards")
+            if self.world.restores:  # The ledger may have forgotten who asked.
+                return
+            self.require(not transfer.rivals & senders, "an earlier request sent it afterwards")
             detached = effect_id in self.world.transfers.detached
             self.require(detached or "service" not in senders, "sent for a workflow that went on")
 

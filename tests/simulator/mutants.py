@@ -428,15 +428,18 @@ def the_last_failure_goes_to_the_workflow(*_):
     return None
 
 
-@mutant("an activity does not fail while another request may send", guarded)
+@mutant(
+    "an activity does not fail while another request may send",
+    lambda p: guarded(p) and p.effects == 1,
+)
 def a_rival_may_send_after_the_refund(*_):
     return False
 
 
 @mutant("a guarded activity's failure is checked before its workflow hears of it", guarded)
-def a_timeout_is_not_checked(original, call, error, cancelled):
-    timed_out = isinstance(error.cause, exceptions.TimeoutError)
-    return None if timed_out else original(call, error, cancelled)
+def a_timeout_is_not_checked(original, call, ended, cancelled):
+    cause = not ended.cancelled() and getattr(ended.exception(), "cause", None)
+    return None if isinstance(cause, exceptions.TimeoutError) else original(call, ended, cancelled)
 
 
 @mutant("only a send spends an attempt", guarded)

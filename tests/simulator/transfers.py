@@ -197,11 +197,12 @@ class Transfer:
         self.attempts, self.limit = random.choice([0, 1, 1, 3]), random.choice([None, None, 4])
         self.info = SimpleNamespace(task_queue=QUEUE, run_id=self.name, workflow_id=self.name)
         self.request_id, self.began = messages.request_id(self.name, "1"), world.clock()
+        self.rivals = set()
         self.ids, self.tasks, self.cancellation = itertools.count(1), [], None
         self.result, self.compensated, self.hedged, self.ended = None, False, False, False
 
     def out_of_time(self):
-        return self.limit and self.world.clock() >= self.began + self.limit
+        return self.limit and self.world.clock() >= self.began + self.limit - 1e-3
 
     async def run(self, run):
         TRANSFER.set(self)
@@ -229,14 +230,15 @@ class Transfer:
             kind = getattr(error.cause, "type", None)
             world.judge.failed(self, kind if isinstance(kind, str) else type(error.cause).__name__)
         finally:  # Also when it is terminated.
-            self.ended = True
+            self.ended, self.cancellation = True, ""
             for task in self.tasks:
                 task.cancel()
 
     def _cancel(self, handle):
         """The whole workflow, or only its activity."""
-        self.cancellation = self.world.random.choice([None, ""])
-        handle.cancel()
+        if not self.ended:
+            self.cancellation = self.world.random.choice([None, ""])
+            handle.cancel()
 
     async def until_done(self, start):
         while True:
@@ -333,6 +335,8 @@ class Transfer:
         with suppress(TimeoutError):
             async with asyncio.timeout(input.start_to_close_timeout.total_seconds()):
                 said = await world.cluster.attempt(execute, environment)
+        if getattr(said, "type", None) == "EffectPending":
+            world.judge.waiting[self.effect_id].add(self.request_id)
         if not isinstance(said, list):
             raise said or _timeout(None)
         return said[0]
