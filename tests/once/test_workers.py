@@ -362,14 +362,7 @@ async def test_an_activity_id_that_is_used_again_is_a_fresh_request(onceward_env
 
 @workflow.defn(sandboxed=False)
 class Racing:
-    """An activity's end and a signal come in one task, and each leads to a command."""
-
-    def __init__(self):
-        self.told = asyncio.Event()
-
-    @workflow.signal
-    def tell(self):
-        self.told.set()
+    """An activity's end and a timer come in one task, and each leads to a command."""
 
     @workflow.run
     async def run(self, steps: int, name: str, queue: str) -> str:
@@ -378,13 +371,13 @@ class Racing:
                 await workflow.execute_activity(name, "A", task_queue=queue, **ONCE)
             await workflow.execute_activity("fine", "A", task_queue=queue, **ONCE)
 
-        async def after_the_signal():
-            await self.told.wait()
+        async def after_the_timer():
+            await workflow.sleep(3)
             for _ in range(steps):
                 await asyncio.sleep(0)
             await workflow.sleep(0.01)
 
-        await asyncio.gather(after_the_activity(), after_the_signal())
+        await asyncio.gather(after_the_activity(), after_the_timer())
         return await workflow.execute_activity("pay", "A", **ONCE)
 
 
@@ -424,8 +417,7 @@ async def test_running_workflows_replay_in_the_same_order_and_are_then_covered(
         await until(["activity_task_scheduled"], 1)
     async with Worker(bare, task_queue=other, activities=[fine]):
         await until(["activity_task_completed", "activity_task_failed"], 1)
-        for run in runs:
-            await run.signal(Racing.tell)
+        await until(["timer_fired"], 1)
         async with Worker(bare, **old):
             await until(["activity_task_scheduled"], 3)
     plugin = Onceward(sqlite_url, reconcile_every=None)
