@@ -1,6 +1,7 @@
 """What the operator's commands share."""
 
 import getpass
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -104,10 +105,13 @@ def operate(
     settings = lazy.Settings.from_environment(ledger)
     routes = lazy.Routes(lazy.config.load(config).routes) if config else None
     client: lazy.Client | None = None
+    retry_at = 0.0
 
     async def temporal() -> "lazy.Client | None":
-        nonlocal client
-        client = client or await lazy.cluster.connect(lazy.cluster.existing(settings.home))
+        nonlocal client, retry_at
+        if client is None and time.monotonic() >= retry_at:  # A bulk action asks for each effect.
+            client = await lazy.cluster.connect(lazy.cluster.existing(settings.home))
+            retry_at = time.monotonic() + 30
         return client
 
     async def main() -> T:

@@ -55,10 +55,9 @@ def inspect(effect_id: EffectId, ledger: LedgerUrl = None, json: Json = False) -
 
     async def read(opened: "lazy.Ledger") -> tuple["lazy.history.History", object]:
         found = await opened.read(lazy.history.resolve, effect_id)
-        name, asked = found.record.subject.effect_type, Verb.MARK_DONE in legal(found.record)
-        return found, asked and found.record.workflow and await opened.read(
-            lazy.facts.result_schema, name
-        )
+        if not (found.record.workflow and Verb.MARK_DONE in legal(found.record)):
+            return found, None
+        return found, await opened.read(lazy.facts.result_schema, found.record.subject.effect_type)
 
     history, returns = _read(ledger, read)
     if json:

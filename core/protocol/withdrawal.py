@@ -87,8 +87,4 @@ def renew(draft: Draft, intent: Intent, caller: Caller) -> None:
 @rule("a workflow that lacks its result is on a list")
 def await_result(draft: Draft, caller: Caller) -> None:
     if draft.record.proof and draft.record.awaits_result is None:
-        draft.emit(
-            events.ResultAwaited(
-                caller, unusable=bool(draft.payloads.get(draft.record.result or ""))
-            )
-        )
+        draft.emit(events.ResultAwaited(caller, unusable=draft.record.result in draft.payloads))

@@ -27,7 +27,7 @@ from onceward.core.model.outcome import Receipt, lacks_result, unreachable
 from onceward.core.model.states import OutcomeKind, State
 from onceward.core.protocol import withdrawal
 from onceward.core.protocol.moves import Told
-from onceward.core.values import MAX_PAYLOAD_BYTES
+from onceward.core.values import MAX_NAME, MAX_PAYLOAD_BYTES, brief
 from onceward.destinations.base import Outbound
 from onceward.destinations.function import id_of
 from onceward.guarded.decorator import Once, spec_of
@@ -213,7 +213,8 @@ class Guard(worker.Interceptor):
                 intent.subject, receipt.reference, model, intent.payload, deadline, 0, clock
             )
             await calls.probe(guarded, [outbound])
-        found = [it for it in call.found if receipt.destination_id in (None, id_of(it))]
+        named = receipt.destination_id
+        found = [it for it in call.found if named in (None, brief(id_of(it) or "", MAX_NAME))]
         if found := [it for it in found if guarded.results.stored(it) is not None]:
             with suppress(LedgerUnavailable):  # The reconciler notices too.
                 await self._engine.leave(effect_id, call.caller)

@@ -87,7 +87,7 @@ def guarded(name, function, probe=None, **options):
     return activity.defn(name=name)(guard(step))
 
 
-def activities(provider, deposit=None, probed=False, **options):
+def activities(provider, deposit=None, probed=False, refund=None, **options):
     def plain(name):
         return lambda: post(f"{provider.url}/{name}")
 
@@ -97,7 +97,7 @@ def activities(provider, deposit=None, probed=False, **options):
     return [
         guarded("withdraw", plain("withdraw")),
         guarded("deposit", deposit or plain("deposit"), find if probed else None, **options),
-        guarded("refund", plain("refund")),
+        guarded("refund", refund, **options) if refund else guarded("refund", plain("refund")),
     ]
 
 

@@ -254,6 +254,20 @@ async def test_what_was_not_sent_is_withdrawn_and_can_be_asked_for_afresh(opened
         assert await (await bank.transfer()).result() == FIRST
 
 
+async def test_a_bank_that_stays_down_fails_the_workflow_and_leaves_nothing_listed(
+    opened, provider
+):
+    down = partial(post, f"http://127.0.0.1:{free_port()}/pay")
+    async with opened(down, refund=down, not_sent=requests.ConnectionError) as bank:
+        with pytest.raises(WorkflowFailureError) as caught:
+            await (await bank.transfer()).result()
+        assert caught.value.cause.cause.type == "ConnectionError"
+        records = (await bank.ledger.read(search.find, search.Filter())).records
+        assert [it.state for it in records] == ["CANCELLED", "CANCELLED", "SETTLED_COMMITTED"]
+        assert await bank.listed() == []
+    assert provider.counts() == {"withdraw": 1}
+
+
 class Invalid(Exception):
     pass
 
