@@ -26,7 +26,7 @@ _LETTERS = {name: name[0].upper() for name in (*HARMS, "parked")} | {"compensate
 
 @app.command()
 def contrast(
-    quick: Annotated[bool, typer.Option("--quick", help="One seed, in about 2 minutes.")] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="One seed, in about 3 minutes.")] = False,
     arms: Names = None,
     faults: Names = None,
     tiers: Names = None,
