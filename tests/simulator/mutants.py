@@ -182,11 +182,11 @@ def a_doubt_can_be_denied(original, record, allowed):
 
 
 @mutant("late evidence is kept", lambda p: not p.probes)
-def a_late_receipt_is_dropped(original, draft, route, claim, answer):
+def a_late_receipt_is_dropped(original, draft, route, claim, answer, requests=()):
     attempt = draft.record.attempt(claim.token)
     if attempt and attempt.fate is not Fate.OPEN:
         return moves.current_outcome(draft, route, claim.request_id)
-    return original(draft, route, claim, answer)
+    return original(draft, route, claim, answer, requests)
 
 
 @mutant("what may yet appear is probed for", lambda p: p.broken)

@@ -97,9 +97,9 @@ def bury_dead_processes():
     gc.enable()
 
 
-@pytest.mark.parametrize("first", range(0, 500, 100))
+@pytest.mark.parametrize("first", range(0, 500, 125))
 def test_the_promises_hold(first):
-    reports = [World(seed).run() for seed in range(first, first + 100)]
+    reports = [World(seed).run() for seed in range(first, first + 125)]
     assert [str(report) for report in reports if report.violations] == []
     for fault in (
         "crash",
