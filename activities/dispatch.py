@@ -20,6 +20,9 @@ from onceward.ledger import Ledger, agenda
 log = logging.getLogger("onceward.dispatch")
 
 RPC_TIMEOUT = timedelta(seconds=5)
+_LANES = 16
+REFUSED = (RPCStatusCode.UNIMPLEMENTED, RPCStatusCode.PERMISSION_DENIED)
+"""The server lacks the feature, or does not let us use it."""
 ACCEPTED = "-accepted"
 """Ends the id of a workflow that drives accepted requests, and not a request of its own."""
 
@@ -39,7 +42,10 @@ async def start_accepted(
 
 
 async def gone(
-    client: Client, workflow_ids: Iterable[str], guarded: Collection[str | None] = ()
+    client: Client,
+    workflow_ids: Iterable[str],
+    guarded: Collection[str | None] = (),
+    errors: list[Exception] | None = None,
 ) -> set[str]:
     """The workflows that have ended, or wait for no activity of ours. A paused one stays."""
 
@@ -52,10 +58,12 @@ async def gone(
         running = found.status is WorkflowExecutionStatus.RUNNING
         return found.status is WorkflowExecutionStatus.PAUSED or (running and bool(busy))
 
-    return await _failing(client, workflow_ids, waits)
+    return await _failing(client, workflow_ids, waits, errors)
 
 
 async def wake(client: Client, ledger: Ledger, workflow_ids: Iterable[str]) -> None:
+    errors: list[Exception] = []
+
     async def signal(handle: WorkflowHandle[Any, Any]) -> bool:
         try:
             await handle.signal(messages.WAKE, rpc_timeout=RPC_TIMEOUT)
@@ -64,17 +72,23 @@ async def wake(client: Client, ledger: Ledger, workflow_ids: Iterable[str]) -> N
                 raise
         return True
 
-    ended = list(await _failing(client, workflow_ids, signal))
+    ended = list(await _failing(client, workflow_ids, signal, errors))
     for start in range(0, len(ended), 1000):
         await ledger.run(agenda.dismiss, ended[start : start + 1000])
+    if errors:
+        raise errors[0]
 
 
 async def _failing(
     client: Client,
     workflow_ids: Iterable[str],
     call: Callable[[WorkflowHandle[Any, Any]], Awaitable[bool]],
+    errors: list[Exception] | None,
 ) -> set[str]:
-    """Call each workflow, a few at a time. Returns those that say False or are not found."""
+    """Call each workflow, a few at a time. Returns those that say False or are not found.
+
+    With a list of `errors`, others are added to it, so that one bad workflow hides no other.
+    """
     pending, failed = sorted(workflow_ids), set()
 
     async def lane() -> None:
@@ -85,11 +99,16 @@ async def _failing(
                     continue
             except RPCError as error:
                 if error.status is not RPCStatusCode.NOT_FOUND:
-                    pending.clear()
-                    raise
+                    if errors is None:
+                        pending.clear()
+                        raise
+                    errors.append(error)
+                    if len(errors) > _LANES:  # It is Temporal that is failing.
+                        pending.clear()
+                    continue
             failed.add(workflow_id)
 
-    await asyncio.gather(*(lane() for _ in range(min(len(pending), 16))))
+    await asyncio.gather(*(lane() for _ in range(min(len(pending), _LANES))))
     return failed
 
 

@@ -10,11 +10,13 @@ from functools import partial
 from typing import Any, TypeVar
 
 from onceward.activities import calls, tracing
+from onceward.activities.binding import Binding
+from onceward.activities.health import Health
 from onceward.activities.lanes import Lanes
 from onceward.activities.probing import Prober
 from onceward.activities.routes import Routes
 from onceward.core.errors import InvalidEffect, LedgerUnavailable, NewerRelease
-from onceward.core.messages import Reach
+from onceward.core.messages import BESIDE, Reach
 from onceward.core.model.answers import Ambiguous, Answer, Exists, NotSent
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import Intent, Route
@@ -28,6 +30,7 @@ from onceward.core.rules import rule
 from onceward.destinations.base import Outbound
 from onceward.destinations.watch.rules import Watch
 from onceward.ledger import Ledger, Needs, facts
+from onceward.ledger.ledger import Observer
 
 log = logging.getLogger("onceward.engine")
 
@@ -53,6 +56,9 @@ class Engine:
         self._sole_scopes: dict[tuple[str, str], str] = {}
         self.queues: set[str] = set()
         """The task queues on which it has been asked for an effect."""
+        self.bindings: dict[str, Binding] = {}
+        """By task queue. A throwaway ledger has none."""
+        self.health = Health(ledger)
         self._in_flight: set[asyncio.Task[Any]] = set()
 
     async def open(self) -> None:
@@ -72,6 +78,16 @@ class Engine:
     def drain_time(self) -> float:
         timeouts = [route.declaration.send_timeout for route in self.routes]
         return max(timeouts, default=0) + DRAIN_GRACE
+
+    async def serve(self, task_queue: str) -> None:
+        """Before any effect of that queue, which from then on belongs to this ledger."""
+        if (queue := task_queue.removesuffix(BESIDE)) not in self.queues:
+            if binding := self.bindings.get(queue):
+                await binding.require()
+            self.queues.add(queue)
+
+    def on_commit(self, job: str, observer: Observer) -> None:
+        self.ledger.observers.append(self.health.watching(job)(observer))
 
     async def vet(self, subject: Subject) -> None:
         """Refuse a scope that the destination has no credentials for, or would mix up."""
@@ -137,7 +153,7 @@ class Engine:
         turn = partial(
             turns.give_up, route=route, intent=intent, caller=caller, inherited=inherited
         )
-        return await self.ledger.apply(intent.subject.effect_id, turn)
+        return await self.ledger.apply(intent.subject.effect_id, turn, Needs(intent=intent))
 
     async def observe(self, effect_id: str, effect_type: str, seen: int | None = None) -> Told:
         route = self.routes[effect_type]

@@ -7,11 +7,10 @@ from itertools import starmap
 
 import msgspec
 from temporalio.client import Client
-from temporalio.service import RPCError
 
 from onceward.activities import dispatch
 from onceward.activities.engine import Engine
-from onceward.core.errors import InvalidEffect, LedgerUnavailable, NewerRelease
+from onceward.core.errors import InvalidEffect, NewerRelease
 from onceward.core.messages import CHUNK, Request, Ticket
 from onceward.core.model.states import OutcomeKind
 from onceward.core.protocol.moves import Told
@@ -19,43 +18,42 @@ from onceward.ledger import inbox
 
 log = logging.getLogger("onceward.inbox")
 
-EVERY = 1.0
 
+class Inbox:
+    """Any number of workers may read it. A row goes only once its effect is in the ledger."""
 
-async def keep_taking(engine: Engine, client: Callable[[], Client], task_queue: str) -> None:
-    """Any number of workers may. A row goes only once its effect is in the ledger."""
-    refused: set[tuple[int, int]] = set()
+    def __init__(self, engine: Engine, client: Callable[[], Client], task_queue: str) -> None:
+        self._engine, self._client, self._task_queue = engine, client, task_queue
+        self._refused: set[tuple[int, int]] = set()
 
-    async def admit(number: int, text: str) -> tuple[Ticket, Told] | None:
+    async def drain(self) -> None:
+        """A job. What it takes in and fails to start, the reconciler starts."""
+        ledger, after, errors = self._engine.ledger, 0, list[BaseException]()
+        while page := await ledger.read(inbox.waiting, self._engine.routes.names, after, CHUNK):
+            answers = await asyncio.gather(
+                *starmap(self._admit, page.items()), return_exceptions=True
+            )
+            errors += [each for each in answers if isinstance(each, BaseException)][:1]
+            taken = {
+                row: it for row, it in zip(page, answers, strict=True) if isinstance(it, tuple)
+            }
+            if taken:
+                await ledger.run(inbox.remove, {row: page[row] for row in taken})
+            if tickets := [ticket for ticket, told in taken.values() if told.needs_driver]:
+                await dispatch.start_accepted(self._client(), ledger, self._task_queue, tickets)
+            after = max(page)
+        if errors:
+            raise errors[0]
+
+    async def _admit(self, number: int, text: str) -> tuple[Ticket, Told] | None:
         try:
             request = msgspec.json.decode(text, type=Request)
-            told = await engine.accept(engine.routes.read(request), request.caller)
+            told = await self._engine.accept(self._engine.routes.read(request), request.caller)
         except (InvalidEffect, NewerRelease, msgspec.DecodeError) as error:
-            if (row := (number, hash(text))) not in refused:
-                refused.add(row)
+            if (row := (number, hash(text))) not in self._refused:
+                self._refused.add(row)
                 log.error("accepted request %d waits for a worker that takes it: %s", number, error)
             return None
         if told.outcome.kind in (OutcomeKind.CONFLICT, OutcomeKind.DENIED):
             log.warning("effect %s: %s", told.outcome.effect_id[:12], told.outcome.message)
         return Ticket(told.outcome.effect_id, request.effect_type), told
-
-    async def take(after: int) -> int:
-        page = await engine.ledger.read(inbox.waiting, engine.routes.names, after, CHUNK)
-        answers = await asyncio.gather(*starmap(admit, page.items()))
-        if taken := {row: page[row] for row, answer in zip(page, answers, strict=True) if answer}:
-            await engine.ledger.run(inbox.remove, taken)
-        if tickets := [ticket for ticket, told in filter(None, answers) if told.needs_driver]:
-            await dispatch.start_accepted(client(), engine.ledger, task_queue, tickets)
-        return max(page) if len(page) == CHUNK else 0
-
-    after = 0
-    while True:
-        try:
-            after = await take(after)
-        except (LedgerUnavailable, RPCError) as error:  # The reconciler starts what has no driver.
-            log.debug("%s", error)
-            after = 0
-        except Exception:  # Nothing watches this task, so its end would go unnoticed.
-            log.exception("accepted requests were not taken")
-            after = 0
-        await asyncio.sleep(0 if after else EVERY)

@@ -74,34 +74,45 @@ class Reconciler:
     @activity.defn(name=messages.RECONCILE)
     async def reconcile(self) -> None:
         async with heartbeating():
-            await self.run_once(activity.client(), activity.info().task_queue)
+            with self._engine.health.watching("reconciler"):  # The next pass is its retry.
+                await self.run_once(activity.client(), activity.info().task_queue)
 
     async def run_once(self, client: Client, task_queue: str) -> None:
+        """A step that fails is reported, and the pass goes on."""
         loop, ledger = asyncio.get_running_loop(), self._ledger
-        types = self._engine.routes.names
+        types, step = self._engine.routes.names, self._engine.health.watching
         now, stop_at, newer = await ledger.now(), loop.time() + PASS_TIME, 0
         while loop.time() < stop_at:
             page = await ledger.read(agenda.due, types, now, newer, PAGE)
             newer += page.count(None)  # They stay due, for a worker that can read them.
             if due := list(filter(None, page)):
-                await self._restart(client, task_queue, [each for each in due if each.accepted])
-                await self._notice_leavers(client, due)
-                if stirred := [each.effect_id for each in due if each.open and each.open.stirred]:
-                    sleepers = await ledger.read(agenda.sleepers, stirred)
-                    await dispatch.wake(client, ledger, sleepers)
-                await asyncio.gather(*map(self._visit, due))
+                with step("reconciler: drivers"):
+                    await self._restart(client, task_queue, [it for it in due if it.accepted])
+                with step("reconciler: owners"):
+                    await self._notice_leavers(client, due)
+                with step("reconciler: signals"):
+                    await self._wake_the_stirred(client, due)
+                await self._visit_all(due)
             if len(page) < PAGE:
                 break
         if newer:
             log.warning("%d effect(s) that a newer release wrote were left alone", newer)
-        await self._wake_the_answered(client)
-        await ledger.run(spending.tidy)
+        with step("reconciler: answers"):
+            await self._wake_the_answered(client)
+        with step("reconciler: budgets"):
+            await ledger.run(spending.tidy)
         await ledger.run(agenda.mark, agenda.RECONCILER)
         for name, (period, chore) in self._chores().items():
             last = (await ledger.read(agenda.marks)).get(name, 0)
             if now - last >= period - _LEEWAY * (period >= BACKSTOP):
                 await ledger.run(agenda.mark, name)
-                await chore()
+                with step(name):
+                    await chore()
+
+    async def _wake_the_stirred(self, client: Client, due: list[Record]) -> None:
+        if stirred := [each.effect_id for each in due if each.open and each.open.stirred]:
+            sleepers = await self._ledger.read(agenda.sleepers, stirred)
+            await dispatch.wake(client, self._ledger, sleepers)
 
     async def _wake_the_answered(self, client: Client) -> None:
         if answered := await self._ledger.run(agenda.dismiss_settled):
@@ -110,25 +121,33 @@ class Reconciler:
             busy = {each for each in asleep if each.endswith(dispatch.ACCEPTED)}
             await dispatch.wake(client, self._ledger, answered - busy)
 
-    async def _visit(self, record: Record) -> None:
+    async def _visit_all(self, due: list[Record]) -> None:
+        errors = await asyncio.gather(*map(self._visit, due))
+        with self._engine.health.watching("reconciler: probes"):
+            _raise_first(list(filter(None, errors)))
+
+    async def _visit(self, record: Record) -> Exception | None:
         try:
             await self._engine.observe(record.effect_id, record.subject.effect_type, record.version)
         except NewerRelease:
             pass
         except LedgerUnavailable:
             raise
-        except Exception:
-            # It would otherwise end every pass, and keep the others waiting.
+        except Exception as error:
+            # It would otherwise come first in every pass, and keep the others waiting.
             log.exception("visit failed", extra={"effect_id": record.effect_id})
             await self._ledger.apply(
                 record.effect_id, lambda draft: setattr(draft, "visit_at", draft.now + LONGEST_WAIT)
             )
+            return error
+        return None
 
     @rule("a workflow that has ended owns nothing")
     async def _notice_leavers(self, client: Client, due: list[Record]) -> None:
         owners = {it.effect_id: it.waiter for it in due if it.waiter}
         flows = {caller.workflow_id for caller in owners.values() if caller.workflow_id}
-        gone = await dispatch.gone(client, flows, {caller.activity for caller in owners.values()})
+        guarded, errors = {caller.activity for caller in owners.values()}, list[Exception]()
+        gone = await dispatch.gone(client, flows, guarded, errors)
         # A standalone activity has no workflow to ask about. Its next attempt owns it again.
         await asyncio.gather(
             *(
@@ -137,6 +156,7 @@ class Reconciler:
                 if not caller.workflow_id or caller.workflow_id in gone
             )
         )
+        _raise_first(errors)
 
     @rule("what the service owns has a driver")
     async def _restart(self, client: Client, task_queue: str, accepted: list[Record]) -> None:
@@ -147,7 +167,8 @@ class Reconciler:
         known = {
             id_ for each in drivers.values() for id_ in each if id_.endswith(dispatch.ACCEPTED)
         }
-        if gone := await dispatch.gone(client, known):
+        errors: list[Exception] = []
+        if gone := await dispatch.gone(client, known, errors=errors):
             await self._ledger.run(agenda.dismiss, list(gone))
         live = known - gone
         if tickets := [
@@ -157,3 +178,9 @@ class Reconciler:
         ]:
             log.info("restarting accepted effects", extra={"count": len(tickets)})
             await dispatch.start_accepted(client, self._ledger, task_queue, tickets)
+        _raise_first(errors)
+
+
+def _raise_first(errors: list[Exception]) -> None:
+    if errors:
+        raise errors[0]

@@ -1,6 +1,5 @@
 """When the reconciler runs. Workers watch the ledger, so an idle queue costs Temporal little."""
 
-import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
@@ -18,7 +17,6 @@ from temporalio.service import RPCError, RPCStatusCode
 from onceward.activities import dispatch
 from onceward.activities.dispatch import RPC_TIMEOUT
 from onceward.core import messages
-from onceward.core.errors import LedgerUnavailable
 
 log = logging.getLogger("onceward.schedule")
 BACKSTOP = 300.0
@@ -57,66 +55,55 @@ async def reconcile_now(client: Client, task_queue: str) -> None:
             await start_pass(client, side)
 
 
-async def keep_watch(
-    client: Callable[[], Client], task_queue: str, every: float, due: Callable[[], Awaitable[bool]]
-) -> None:
-    while True:
+class Timetable:
+    """The two jobs by which a worker has the reconciler run."""
+
+    def __init__(self, client: Callable[[], Client], task_queue: str, every: float) -> None:
+        self._client, self._queue, self._name = client, task_queue, schedule_id(task_queue)
+        self._every = timedelta(seconds=round(max(every, BACKSTOP)))
+        self._aligned, self._used, self._check_at = False, False, 0.0
+
+    async def start_pass_if(self, due: Callable[[], Awaitable[bool]]) -> None:
+        if await due():
+            await start_pass(self._client(), self._queue)
+
+    async def keep_schedule(self, used: bool) -> None:
+        """Bring an existing Schedule into line. One is created only once the queue is `used`."""
+        if used == self._used and time.monotonic() < self._check_at:
+            return
         try:
-            if await due():
-                await start_pass(client(), task_queue)
-        except (LedgerUnavailable, RPCError) as error:
-            log.debug("%s", error)
-        # On the same beat in every process, so that they ask for one pass between them.
-        await asyncio.sleep(every - time.time() % every)
+            await self._align(used)
+        except RPCError as error:
+            if error.status not in dispatch.REFUSED:
+                raise
+            if not self._aligned:
+                log.info("Temporal keeps no Schedule for us, so workers start each pass: %s", error)
+        self._aligned, self._used, self._check_at = True, used, time.monotonic() + BACKSTOP
 
-
-async def keep_scheduled(
-    client: Callable[[], Client], task_queue: str, every: float, used: Callable[[], bool]
-) -> None:
-    """Bring an existing Schedule into line. One is created only once the queue has been used."""
-    name, intervals = (
-        schedule_id(task_queue),
-        [temporal.ScheduleIntervalSpec(timedelta(seconds=round(max(every, BACKSTOP))))],
-    )
-    schedule = temporal.Schedule(
-        temporal.ScheduleActionStartWorkflow(
-            messages.RECONCILE_WORKFLOW, id=name, task_queue=task_queue, **_LIMITS
-        ),
-        temporal.ScheduleSpec(intervals=intervals),
-        # After an outage one pass does the work of all that were missed.
-        temporal.SchedulePolicy(catchup_window=timedelta(seconds=10)),
-    )
-
-    async def align() -> None:
-        handle = client().get_schedule_handle(name)
+    async def _align(self, used: bool) -> None:
+        intervals = [temporal.ScheduleIntervalSpec(self._every)]
+        wanted = temporal.Schedule(
+            temporal.ScheduleActionStartWorkflow(
+                messages.RECONCILE_WORKFLOW, id=self._name, task_queue=self._queue, **_LIMITS
+            ),
+            temporal.ScheduleSpec(intervals=intervals),
+            # After an outage one pass does the work of all that were missed.
+            temporal.SchedulePolicy(catchup_window=timedelta(seconds=10)),
+        )
+        handle = self._client().get_schedule_handle(self._name)
         try:
-            found = (await handle.describe()).schedule
+            found = (await handle.describe(rpc_timeout=RPC_TIMEOUT)).schedule
         except RPCError as error:
             if error.status is not RPCStatusCode.NOT_FOUND:
                 raise
-            if used():
+            if used:
                 with suppress(temporal.ScheduleAlreadyRunningError):
-                    await client().create_schedule(name, schedule)
+                    await self._client().create_schedule(
+                        self._name, wanted, rpc_timeout=RPC_TIMEOUT
+                    )
             return
-        if first and (found.spec.intervals[:1], getattr(found.action, "task_queue", None)) != (
-            intervals,
-            task_queue,
-        ):
-            await handle.update(
-                lambda _: temporal.ScheduleUpdate(replace(schedule, state=found.state))
-            )
-
-    first = True
-    while True:
-        was_used, pause = used(), BACKSTOP
-        try:
-            await align()
-            first = False
-        except RPCError as error:
-            if error.status is RPCStatusCode.UNIMPLEMENTED:  # The time-skipping test server.
-                return
-            log.warning("the reconciler's Schedule could not be checked: %s", error)
-            pause = 30
-        while pause > 0 and used() == was_used:
-            await asyncio.sleep(1)
-            pause -= 1
+        theirs = (found.spec.intervals[:1], getattr(found.action, "task_queue", None))
+        # Only at the start, or workers with different settings would take turns at it.
+        if not self._aligned and theirs != (intervals, self._queue):
+            update = temporal.ScheduleUpdate(replace(wanted, state=found.state))
+            await handle.update(lambda _: update, rpc_timeout=RPC_TIMEOUT)

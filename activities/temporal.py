@@ -60,7 +60,7 @@ class Activities:
 
     @activity.defn(name=messages.RESUME)
     async def resume(self, message: Message) -> Message:
-        self._engine.queues.add(activity.info().task_queue)
+        await self._engine.serve(activity.info().task_queue)
         retried = activity.info().attempt > 1
         turns: list[Turn] = [
             (t.effect_id, partial(self._engine.resume, t.effect_id, t.effect_type, retried=retried))
@@ -73,6 +73,7 @@ class Activities:
 
     @activity.defn(name=messages.WITHDRAW)
     async def withdraw(self, message: Message) -> Message:
+        await self._engine.serve(activity.info().task_queue)
         with _refusing():
             order = unpack(message, Perform)
             [request] = order.requests
@@ -103,7 +104,7 @@ class Activities:
         return await self._engine.follow(told.outcome.effect_id, *asked)
 
     async def _turns(self, message: Message) -> tuple[Perform, list[Turn]]:
-        self._engine.queues.add(activity.info().task_queue)
+        await self._engine.serve(activity.info().task_queue)
         with _refusing():
             order = unpack(message, Perform)
             retried, turns = order.retried or activity.info().attempt > 1, []

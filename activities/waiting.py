@@ -47,7 +47,7 @@ async def see_through(
                 told = await turn()
             except LedgerUnavailable as error:
                 activity.logger.warning(str(error))
-                return Told(unreachable(effect_id), min(info.attempt, 10))
+                return Told(unreachable(effect_id, error), min(info.attempt, 10))
             if ended(told) or told.delay is None or told.delay > SHORT_WAIT:
                 return told
             stop_at = stop_at or min(loop.time() + LINGER, give_up_at)

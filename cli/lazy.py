@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from temporalio.client import Client
 
     from onceward import verification
-    from onceward.activities import pairing, pruning
+    from onceward.activities import binding, health, pruning
     from onceward.activities.routes import Routes
     from onceward.ledger import Ledger, controls, facts, history, search
     from onceward.service import config, server
@@ -30,7 +30,7 @@ else:
     _HOMES = {
         "temporalio.client": "Client",
         "onceward": "verification",
-        "onceward.activities": "pairing pruning",
+        "onceward.activities": "binding health pruning",
         "onceward.activities.routes": "Routes",
         "onceward.ledger": "Ledger controls facts history search",
         "onceward.service": "config server",

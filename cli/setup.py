@@ -4,12 +4,13 @@ from enum import StrEnum
 from typing import Annotated, Any
 
 import typer
+from msgspec import to_builtins
 from rich.table import Table
 from rich.text import Text
 
 from onceward.cli import lazy
 from onceward.cli.common import DEFAULT_CONFIG, ConfigFile, Json, app, err, out, plain, run, show
-from onceward.cli.operating import Host, LedgerUrl, Port
+from onceward.cli.operating import WHY, Host, LedgerUrl, Port, Signed
 from onceward.core.errors import ConfigError
 from onceward.core.model.effects import payload_of
 from onceward.core.values import parse_object
@@ -42,29 +43,33 @@ def init(
 
 @app.command()
 def switch_ledger(
-    reason: Annotated[str | None, typer.Option(help="Why. It is printed with the result.")] = None,
+    reason: Annotated[str, typer.Option(help=WHY)] = "it has replaced another ledger",
+    task_queue: Annotated[str | None, typer.Option(help="In place of ONCEWARD_TASK_QUEUE.")] = None,
     ledger: LedgerUrl = None,
     json: Json = False,
 ) -> None:
     """Make this the ledger that serves the task queue, in place of another."""
     settings = lazy.Settings.from_environment(ledger)
+    queue, by = task_queue or settings.task_queue, Signed(reason).signature
 
-    async def switch() -> tuple[dict[str, Any], dict[str, Any]]:
+    async def switch() -> tuple[dict[str, Any], dict[str, Any] | None]:
         async with (
             lazy.Ledger(settings.ledger).existing() as opened,
-            lazy.cluster.provided(settings.home) as options,
+            lazy.cluster.provided(settings.home, lazy.health.Health(opened)) as options,
         ):
-            client = await lazy.cluster.connect(options)
-            return await lazy.pairing.switch(opened, client, settings.task_queue)
+            if (client := await lazy.cluster.connect(options)) is None:
+                raise ConfigError("Temporal keeps the ledger's id, and does not answer")
+            binding = lazy.binding.Binding(opened, lambda: client, queue)
+            return to_builtins(await binding.ours()), to_builtins(await binding.switch(by))
 
     ours, before = run(switch())
-    lines = [f"The ledger {ours['id']} serves {settings.task_queue}. {reason or ''}".strip()]
+    lines = [f"The ledger {ours['id']} serves {queue}."]
     if before:
         lines.append(
-            f"It knows nothing of what {before['id']} ({before['at']}) has sent. If callers may "
-            "repeat those requests, run `onceward declare-restore` before any worker starts."
+            f"It knows nothing of what {before['id']} ({before['at']}) has sent, so a restore is "
+            "declared. Run `onceward end-restore` once no caller can repeat one of those requests."
         )
-    show(json, {"ledger": ours, "replaced": before or None, "reason": reason}, *lines)
+    show(json, {"ledger": ours, "replaced": before, "reason": reason}, *lines)
 
 
 @app.command()

@@ -43,6 +43,10 @@ class LedgerUnavailable(OncewardError):
     """The ledger did not confirm a read or a commit. Asking again is safe."""
 
 
+class SendsHeld(LedgerUnavailable):
+    """A safety check can't run now, so nothing is sent. Asking again is safe."""
+
+
 class NewerRelease(LedgerUnavailable):
     """A newer release wrote this effect, so this one leaves it alone."""
 

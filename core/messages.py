@@ -24,9 +24,8 @@ RESUME = "onceward.resume"
 RECONCILE = "onceward.reconcile"
 STATUS = "onceward.status"
 WITHDRAW = "onceward.withdraw"
-WHICH = "onceward.which"
 GUARDED = "onceward.guarded"
-ACTIVITIES = (CHECK, PERFORM, RESUME, RECONCILE, STATUS, WITHDRAW, WHICH)
+ACTIVITIES = (CHECK, PERFORM, RESUME, RECONCILE, STATUS, WITHDRAW)
 WAKE = "onceward.wake"
 
 RERUN, REQUEST = "onceward-rerun", "onceward-request"

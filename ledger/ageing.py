@@ -50,6 +50,7 @@ def copy(database: Database, first: int, last: int) -> None:
         FROM {twins} JOIN onceward_payloads p ON p.effect = twin.model ORDER BY 1""",
         """INSERT INTO onceward_keys (value, effect) SELECT 'aged-' || n, number FROM twin
         UNION ALL SELECT 'C-' || (n % 50000), number FROM twin
+        UNION ALL SELECT 'alike aged-' || n || ' ' || substr(id, 1, 16), number FROM twin
         UNION ALL SELECT 'obj_' || id, number FROM twin""",
         "DROP TABLE twin",
     )

@@ -27,6 +27,7 @@ _ANSWERED = f"""(
     SELECT state FROM onceward_effects WHERE effect_id = onceward_waiters.effect_id
     AND coalesce(attention, '') <> '{Attention.RESULT}'
 ) NOT IN ({", ".join(f"'{state}'" for state in OPEN)})"""
+_MOVING = "ON CONFLICT (name) DO UPDATE SET at = excluded.at"
 _WAITERS = select(tables.waiters).where(_waiter.effect_id.in_(bindparam("ids")))
 
 
@@ -46,8 +47,16 @@ def anything_due(connection: Connection, types: Collection[str], now: float) -> 
 def mark(database: Database, name: str, at: float | None = None) -> None:
     with database.writing() as (connection, now):
         now = now if at is None else at
-        suffix = "ON CONFLICT (name) DO UPDATE SET at = excluded.at"
-        database.insert(connection, tables.marks, [{"name": name, "at": now}], suffix)
+        database.insert(connection, tables.marks, [{"name": name, "at": now}], _MOVING)
+
+
+def take_turn(database: Database, name: str, every: float) -> bool:
+    """True for one process in each period."""
+    with database.writing([f"turn:{name}"]) as (connection, now):
+        if abs(now - marks(connection).get(name, 0)) < every:
+            return False
+        database.insert(connection, tables.marks, [{"name": name, "at": now}], _MOVING)
+        return True
 
 
 def marks(connection: Connection) -> dict[str, float]:

@@ -8,8 +8,8 @@ from typing import Any
 
 from sqlalchemy import Connection, delete, update
 
-from onceward.core.errors import LedgerUnavailable
-from onceward.core.model import events
+from onceward.core.errors import SendsHeld
+from onceward.core.model import events, lookalikes
 from onceward.core.model.events import Entry
 from onceward.core.model.fold import apply
 from onceward.core.model.record import Record, Source
@@ -54,9 +54,13 @@ class Write:
     needs: Needs = _PLAIN
 
     @property
-    def locks(self) -> tuple[str, ...]:
-        capped = self.needs.capped
-        return (self.effect_id, f"cap:{capped}") if capped else (self.effect_id,)
+    def locks(self) -> list[str]:
+        names = [self.effect_id]
+        if capped := self.needs.capped:
+            names.append(f"cap:{capped}")
+        if intent := self.needs.intent:  # So that of two look-alikes, one sees the other.
+            names.append(lookalikes.spelling(intent.subject.identity.values()))
+        return names
 
 
 class Linked(Exception):
@@ -102,10 +106,8 @@ class Batch:
         writes: Sequence[Write],
         linked: Collection[str],
         known: KnownMarks,
-        vouched: bool,
     ) -> None:
-        """Nothing is claimed unless `vouched`: Temporal's copy of the marks must be read first."""
-        self._vouched = vouched
+        self._obstacle = known.obstacle(database.epoch)
         self._database, self._connection, self._now = database, connection, now
         self._writes = writes
         self.settled: list[Record] = []
@@ -183,12 +185,12 @@ class Batch:
         before = effect.record.state
         try:
             result = write.change(draft)
-            if not self._vouched and (
+            if self._obstacle and (
                 isinstance(result, Claim)
                 or write.needs.vouched
                 or (isinstance(result, Told) and result.withdrawn)
             ):
-                raise LedgerUnavailable("Temporal has not yet vouched for the ledger")
+                raise SendsHeld(self._obstacle)
         except Exception as error:
             stored = rows.records(self._connection, [effect.row] if effect.row else [])
             thawed = stubs.record(effect.stub[0]) if effect.stub else None
@@ -297,6 +299,9 @@ def _search_keys(effect: _Effect) -> set[str]:
     record = effect.record
     keys = set() if effect.row else set(record.subject.identity.values())
     keys.update(record.stamps.values())
+    # One that waits as a look-alike is found by none, so a flood of spellings makes no long list.
+    if not record.resembles and (not effect.row or record.distinct):
+        keys.add(lookalikes.key_of(record.subject))
     for entry in effect.entries:
         if (caller := getattr(entry.event, "caller", None)) and caller.workflow_id:
             keys.add(tables.WORKFLOW + caller.workflow_id)

@@ -1,10 +1,11 @@
 """Single values that all processes must agree on."""
 
 import json
+import secrets
 from collections.abc import Iterable
 from typing import Any
 
-from sqlalchemy import Connection, select, text
+from sqlalchemy import Connection, delete, select, text
 
 from onceward.core.model.states import OPEN, State
 from onceward.ledger import search, tables
@@ -35,6 +36,15 @@ def starting(connection: Connection, prefix: str, most: int = 10**9) -> dict[str
 
 def ledger_id(connection: Connection) -> str:
     return get(connection, "id") or ""
+
+
+def write_and_delete(database: Database, size: int) -> None:
+    """A real commit of about so many bytes, which leaves nothing behind."""
+    name = f"probe {secrets.token_hex(8)}"
+    with database.writing() as (connection, _):
+        connection.exec_driver_sql("UPDATE onceward_effects SET version = version WHERE number = 0")
+        put(connection, database, name, secrets.token_hex(size // 2))
+        connection.execute(delete(tables.facts).where(_fact.name == name))
 
 
 def first_time(database: Database, name: str) -> float:

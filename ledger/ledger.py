@@ -19,7 +19,7 @@ from onceward.core.model.events import Entry
 from onceward.core.model.record import Record
 from onceward.core.protocol.draft import Draft
 from onceward.core.values import printable
-from onceward.ledger import history, schema
+from onceward.ledger import facts, history, schema
 from onceward.ledger.batch import Batch, Linked, Write
 from onceward.ledger.database import Database, database_at
 from onceward.ledger.marks import KnownMarks
@@ -37,6 +37,7 @@ Observer = Callable[[Sequence[tuple[Record, list[Entry]]], float], None]
 MAX_SHARED = 200
 # While Temporal gives no answer, commits go on between the attempts to ask it.
 CONSULT_EVERY = 5.0
+LARGE_COMMIT = 256 * 1024
 _PLAIN = Needs()
 
 
@@ -57,6 +58,8 @@ class Ledger:
         self._committer: asyncio.Task[None] | None = None
         self.observers: list[Observer] = []
         self.marks, self._consult_at = KnownMarks(), 0.0
+        self._suspect = True
+        """Nothing has shown that there is room for a large commit, since one last failed."""
         # Threads of its own: the host's blocking work must not be able to starve the ledger.
         self._writer = ThreadPoolExecutor(1, "onceward-commit")
         self._readers = ThreadPoolExecutor(4, "onceward-read")
@@ -127,6 +130,12 @@ class Ledger:
     async def history(self, effect_id: str) -> history.History | None:
         return await self.read(history.history, effect_id)
 
+    async def check_writable(self) -> None:
+        """Raises unless a commit succeeds. A nearly full disk takes a small one, and no claim."""
+        suspect, self._suspect = self._suspect, True
+        await self.run(facts.write_and_delete, LARGE_COMMIT if suspect else 1)
+        self._suspect = False
+
     async def now(self) -> float:
         return await self.read(self.database.now)
 
@@ -135,6 +144,7 @@ class Ledger:
 
     async def _commit_queue(self) -> None:
         # No timer: a lone change goes at once, and those that arrive meanwhile go together.
+        loop = asyncio.get_running_loop()
         try:
             while self._queue:
                 taken = [self._queue.popleft() for _ in range(min(len(self._queue), MAX_SHARED))]
@@ -145,6 +155,9 @@ class Ledger:
                     results = await self._vouched(commit)
                 except Exception as error:
                     results = [self._unavailable(error) for _ in taken]
+                # Through the loop, so that one which raises can't stop the commits.
+                for observer in self.observers if changes else ():
+                    loop.call_soon(observer, changes, time.monotonic() - began)
                 for (_, future), result in zip(taken, results, strict=True):
                     if future.cancelled():
                         continue
@@ -152,8 +165,6 @@ class Ledger:
                         future.set_exception(result)
                     else:
                         future.set_result(result)
-                for observer in self.observers if changes else ():
-                    observer(changes, time.monotonic() - began)
         finally:
             self._committer = None
 
@@ -177,10 +188,9 @@ class Ledger:
             try:
                 with self.database.writing([*locks, *linked]) as (connection, now):
                     epoch, known = self.database.epoch, self.marks
-                    vouched = not known.copies or known.checked == epoch
-                    if not vouched and self._clock() >= self._consult_at:
+                    if known.must_consult(epoch) and self._clock() >= self._consult_at:
                         raise _Reconnected(epoch)
-                    batch = Batch(self.database, connection, now, writes, linked, known, vouched)
+                    batch = Batch(self.database, connection, now, writes, linked, known)
                     results = batch.run()
                     committing = True
             except Linked as more:
@@ -212,6 +222,7 @@ class Ledger:
             return self._unavailable(error)
 
     def _unavailable(self, error: Exception) -> LedgerUnavailable:
+        self._suspect = True
         cause = error.orig if isinstance(error, DBAPIError) else error
         reason = next(iter(str(cause).splitlines()), type(cause).__name__)
         return LedgerUnavailable(f"the ledger {self.database.label} is unavailable: {reason}")

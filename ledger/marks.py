@@ -3,11 +3,13 @@
 import secrets
 from collections.abc import Awaitable, Callable
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, bindparam, delete
 
+from onceward.core.errors import SendsHeld
 from onceward.core.protocol import marks
-from onceward.core.protocol.marks import MARK, USED, Marks
-from onceward.ledger import facts
+from onceward.core.protocol.marks import FLOOR, MARK, USED, Marks
+from onceward.ledger import facts, tables
+from onceward.ledger.database import Database
 
 
 class KnownMarks:
@@ -17,10 +19,13 @@ class KnownMarks:
         """As of this process's latest confirmed commit."""
         self.learnt: Marks = {}
         """From the ledger, and from Temporal's copy."""
-        self.copies: list[Callable[[], Awaitable[Marks | None]]] = []
-        """Ways to read that copy. None stands for no answer."""
+        self.copies: list[Callable[[], Awaitable[Marks]]] = []
+        """Ways to read that copy. Each raises `SendsHeld` if it can't."""
         self.checked: object = None
         """The connection to the database for which that copy was last read."""
+        self.uncopied: str | None = None
+        """Why the copy has fallen behind, if it has."""
+        self._unread = "Temporal's copy of the ledger's marks has not been read yet"
 
     @property
     def all(self) -> Marks:
@@ -29,13 +34,44 @@ class KnownMarks:
     def learn(self, *copies: Marks) -> None:
         self.learnt = marks.merged(self.learnt, *copies)
 
+    def must_consult(self, epoch: object) -> bool:
+        return bool(self.copies) and self.checked != epoch
+
     async def consult(self, epoch: object) -> bool:
-        if self.copies and (copy := await self.copies[-1]()) is not None:
-            self.learn(copy)
-            self.checked = epoch
+        try:
+            if self.copies:
+                self.learn(await self.copies[-1]())
+                self.checked = epoch
+        except SendsHeld as error:
+            self._unread = str(error)
         return self.checked == epoch
+
+    def obstacle(self, epoch: object) -> str | None:
+        """Why nothing may be claimed: a restore could go unnoticed."""
+        return self._unread if self.must_consult(epoch) else self.uncopied
 
 
 def newest(connection: Connection) -> Marks:
-    held = facts.starting(connection, MARK, marks.KEPT) | facts.starting(connection, USED)
-    return {name: float(at) for name, at in held.items()}
+    found = facts.starting(connection, MARK, marks.KEPT) | facts.starting(connection, USED)
+    return {name: float(at) for name, at in found.items()}
+
+
+def held(connection: Connection) -> Marks:
+    return {name: float(at) for name, at in facts.starting(connection, MARK).items()}
+
+
+def trim(database: Database) -> None:
+    """Every process that ever sent has left a mark. One row stands for all but the newest."""
+    with database.engine.connect() as connection:
+        if not marks.oldest(held(connection)):
+            return
+    with database.writing([FLOOR]) as (connection, _):
+        if old := marks.oldest(found := held(connection)):
+            floor = max(found.get(FLOOR, 0), *old.values())
+            facts.put(connection, database, FLOOR, repr(floor))
+            # By value too, since its process may be moving it at this moment.
+            row = tables.facts.c
+            same = delete(tables.facts).where(
+                row.name == bindparam("n"), row.value == bindparam("v")
+            )
+            connection.execute(same, [{"n": name, "v": repr(at)} for name, at in old.items()])

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import secrets
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from onceward.ledger.database import Database
 
 log = logging.getLogger("onceward.ledger")
 
-HEAD = "0003"
+HEAD = "0004"
 
 
 def revision(connection: Connection) -> str | None:
@@ -69,17 +68,6 @@ def require(database: Database) -> None:
     )
 
 
-def check_writable(database: Database) -> None:
-    """Raises unless a claim could be written. This changes nothing."""
-    with database.engine.connect() as connection:
-        database.lock(connection, ())
-        for statement in (
-            "UPDATE onceward_effects SET version = version WHERE number = 0",
-            f"INSERT INTO onceward_facts VALUES ('{secrets.token_hex(8)}', '')",
-        ):
-            connection.exec_driver_sql(statement)
-
-
 def is_current(connection: Connection, database: Database) -> bool:
     """False if the schema is behind. One that is ahead is refused."""
     found = revision(connection)
@@ -106,7 +94,8 @@ def check_identities(connection: Connection, types: Iterable[EffectType]) -> lis
             raise ConfigError(
                 f"{declared.name} is identified by ({', '.join(declared.identified_by)}) here, but "
                 f"by ({', '.join(known[declared.name])}) in the ledger, so every old effect would "
-                "look new. Restore those fields, or give the type a new name."
+                "look new. Restore those fields, or give the type a new name: an effect that "
+                "resembles one under the old name then waits for a person."
             )
     return new
 

@@ -22,6 +22,7 @@ from sqlalchemy import (
 
 from onceward.core import values
 from onceward.core.errors import InvalidEffect
+from onceward.core.model import lookalikes
 from onceward.core.model.holders import ANYONE, Holder
 from onceward.core.model.identity import REFERENCE
 from onceward.core.model.record import Record
@@ -140,7 +141,8 @@ def _near(connection: Connection, wanted: Filter) -> list[str]:
     alike: list[ColumnElement[bool]] = [_key.value.ilike(each) for each in {pattern, *cases}]
     if len(words) <= 3:  # "order 1005" for 1005.
         alike.append(_key.value.in_([word for word in words if word.isdecimal()]))
-    query = select(_key.value).where(or_(*alike), ~_key.value.startswith(tables.WORKFLOW))
+    ours = (_key.value.startswith(each) for each in (tables.WORKFLOW, lookalikes.KEY))
+    query = select(_key.value).where(or_(*alike), ~or_(*ours))
     if others := conditions(rest := replace(wanted, text=None)):
         whole = exists().where(_effect.number == _key.effect, *others)
         pruned = exists().where(_stub.number == _key.effect, *stub_conditions(rest))
@@ -189,6 +191,19 @@ def records(connection: Connection, effect_ids: Sequence[str]) -> list[Record]:
     if absent := {*effect_ids} - {row[1] for row in found}:
         found += stubs.of(connection, absent).values()
     return list(filter(None, _read(connection, found)))
+
+
+def numbered(connection: Connection, numbers: Collection[int]) -> dict[int, Record]:
+    """Whole effects are read twice, since one may be moving between the two tables."""
+    found: dict[int, Record] = {}
+    for columns in (rows.RECORD_COLUMNS, stubs.COLUMNS, rows.RECORD_COLUMNS):
+        if wanted := [number for number in numbers if number not in found]:
+            listed = connection.execute(select(*columns).where(columns["number"].in_(wanted))).all()
+            for row, record in zip(listed, _read(connection, listed), strict=True):
+                if record is None:
+                    raise rows.newer(f"number {row.number}")
+                found[row.number] = record
+    return found
 
 
 def among(connection: Connection, wanted: Filter, effect_ids: Collection[str]) -> list[str]:

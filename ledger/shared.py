@@ -15,8 +15,9 @@ from onceward.core.model.effects import Intent, Route
 from onceward.core.model.record import Record
 from onceward.core.protocol import budgets, marks, restore
 from onceward.core.protocol.draft import Draft, Standing
-from onceward.core.protocol.marks import MARK, USED
-from onceward.ledger import breakers, controls, facts, search, spending, tables
+from onceward.core.protocol.lookalikes import is_opening
+from onceward.core.protocol.marks import FLOOR, MARK, USED
+from onceward.ledger import breakers, controls, facts, lookalikes, search, spending, tables
 from onceward.ledger.database import Database
 from onceward.ledger.marks import KnownMarks
 from onceward.ledger.spending import Spending
@@ -92,7 +93,11 @@ class Shared:
         database, connection, known = self._database, self._connection, self._known.all
         places = {breakers.PREFIX + record.destination for record, *_ in work}
         places |= {breakers.PREFIX + needs.route.destination for _, needs, _ in work if needs.route}
-        held = self._facts([*places, *(name for name in known if name.startswith(MARK))])
+        opening = [needs.intent for it, needs, _ in work if needs.intent and is_opening(it)]
+        aliases = {name for intent in opening for name in lookalikes.alias_facts(intent)}
+        expected = [name for name in known if name.startswith(MARK)]
+        held = self._facts([*places, *aliases, FLOOR, *expected])
+        self._alike = lookalikes.Lookalikes(opening, held)
         orders = controls.bearing(connection, database, self._names)
         found = {name: float(at) for name, at in held.items() if name.startswith(MARK)}
 
@@ -114,6 +119,7 @@ class Shared:
         if locks := [
             *(f"object {destination} {id_}" for destination, id_ in objects),
             *troubled,
+            *self._alike.locks,
             *["restore"] * bool(lost()),
             *(spending.PREFIX + it for it in keys),
         ]:
@@ -136,7 +142,14 @@ class Shared:
             for id_, records in search.holders(connection, destination, ids).items():
                 self._holders[destination, id_] = {it.effect_id: it for it in records}
         self.standing = Standing(
-            orders, self._sends, self._breakers, used, spent.spent, spent.counted, self._holders
+            orders,
+            self._sends,
+            self._breakers,
+            used,
+            spent.spent,
+            spent.counted,
+            self._holders,
+            self._alike.read(database, connection),
         )
 
     def _facts(self, names: list[str]) -> dict[str, str]:
@@ -162,6 +175,7 @@ class Shared:
     def note(self, draft: Draft, needs: Needs) -> None:
         """Take in a change, so that the next in this transaction sees what it did."""
         self._spending.note(draft)
+        self._alike.note(draft.record)
         for id_ in draft.record.object_ids if self._holders else ():
             if (held := self._holders.get((draft.record.destination, id_))) is not None:
                 held[draft.record.effect_id] = draft.record

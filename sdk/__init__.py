@@ -7,7 +7,7 @@ _HOMES = {
     "core.errors": "ConfigError InvalidEffect LedgerUnavailable OncewardError",
     "core.model.answers": "Absent Ambiguous Exists Indeterminate Match NotSent Ok Present Rejected",
     "core.model.callers": "Authority",
-    "core.model.effects": "Caseless Effect Identity Wording effect_id",
+    "core.model.effects": "Caseless Effect Exact Identity Wording effect_id",
     "core.model.declaration": "Progress",
     "core.model.limits": "Approval Budget RateCap",
     "core.model.outcome": "Outcome Receipt",

@@ -18,6 +18,7 @@ from onceward.core.model.callers import Authority as Authority
 from onceward.core.model.declaration import Progress as Progress
 from onceward.core.model.effects import Caseless as Caseless
 from onceward.core.model.effects import Effect as Effect
+from onceward.core.model.effects import Exact as Exact
 from onceward.core.model.effects import Identity as Identity
 from onceward.core.model.effects import Wording as Wording
 from onceward.core.model.effects import effect_id as effect_id

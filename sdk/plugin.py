@@ -2,10 +2,9 @@
 
 import asyncio
 import dataclasses
-import itertools
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -16,16 +15,19 @@ from temporalio.service import RPCError
 from temporalio.worker import ReplayerConfig, Worker, WorkerConfig, WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
-from onceward.activities import inbox, notices, schedule
+from onceward.activities import notices
+from onceward.activities.binding import Binding
 from onceward.activities.engine import Engine
-from onceward.activities.notes import Notes
-from onceward.activities.pairing import Pairing
+from onceward.activities.inbox import Inbox
 from onceward.activities.reconciler import Reconciler
+from onceward.activities.restores import RestoreDetector
 from onceward.activities.routes import Routes
+from onceward.activities.schedule import Timetable
+from onceward.activities.supervisor import Job, supervise
 from onceward.activities.temporal import Activities
-from onceward.activities.vouching import Voucher
+from onceward.activities.temporal_store import TemporalStore
 from onceward.core import messages
-from onceward.core.errors import LedgerUnavailable, OncewardError
+from onceward.core.errors import OncewardError
 from onceward.core.model.declaration import Duration, seconds
 from onceward.core.model.effects import Effect
 from onceward.destinations.base import Destination
@@ -33,7 +35,7 @@ from onceward.guarded.decorator import spec_of
 from onceward.guarded.failures import Failures
 from onceward.guarded.guard import Guard
 from onceward.guarded.tasks import name_of, rerun_of
-from onceward.ledger import Ledger, agenda, facts
+from onceward.ledger import Ledger, agenda, facts, lookalikes
 from onceward.remote import execute_effect
 from onceward.workflows.drivers import (
     AcceptedWorkflow,
@@ -75,14 +77,14 @@ class Onceward(SimplePlugin):
             None if reconcile_every is None else seconds("reconcile_every", reconcile_every)
         )
         self.engine = self._engine_of(Ledger(ledger, schema), Routes(routes or {}))
-        self._guard, self.pairing = Guard(self.engine), Pairing(self.engine.ledger)
+        self._guard = Guard(self.engine)
         self._users, self._helpers = 0, WeakSet[Worker]()
         self._turns = defaultdict[object, asyncio.Lock](asyncio.Lock)
         ours = Activities(self.engine)
         age = None if prune_after is None else seconds("prune_after", prune_after)
         reconciler = Reconciler(self.engine, seconds("sweep_every", sweep_every), age)
         self._due = reconciler.due
-        self._guarded = Failures(self.engine.ledger, self.pairing, self._guard.activities).guarded
+        self._guarded = Failures(self.engine.ledger, self._guard.activities).guarded
         self._activities = (
             self._guarded,
             ours.check,
@@ -92,7 +94,6 @@ class Onceward(SimplePlugin):
             ours.status,
             ours.withdraw,
             reconciler.reconcile,
-            self.pairing.which,
         )
         super().__init__(
             "onceward.Onceward",
@@ -156,24 +157,23 @@ class Onceward(SimplePlugin):
         try:
             await self.engine.open()
             await self._guard.open()
-            await _patiently(lambda: self.pairing.check(worker.client, worker.task_queue))
-            ledger_id = await self.engine.ledger.read(facts.ledger_id)
-            voucher = Voucher(self.engine.ledger, Notes(lambda: worker.client), ledger_id)
-            chores = [asyncio.create_task(each) for each in self._chores(worker, voucher)]
-            running = asyncio.ensure_future(next(worker))
-            try:
-                waits = [running, chores[0], asyncio.create_task(stop.wait())]
-                await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                stop.set()
-                for chore in chores:
-                    chore.cancel()
-                ending = asyncio.create_task(shut_down())
-                await asyncio.wait([running, *chores])
-                ending.cancel()
-                if self._lasting:
-                    await voucher.renew()
-            for task in (running, chores[0]):
+            home = worker.task_queue.removesuffix(messages.BESIDE)
+            await self.engine.ledger.run(lookalikes.note_names, home, self._guard.names(home))
+            async with self._checks(worker) as checks:
+                running = asyncio.ensure_future(next(worker))
+                jobs = asyncio.create_task(
+                    supervise([*checks, *self._jobs(worker)], self.engine.health)
+                )
+                try:
+                    waits = [running, jobs, asyncio.create_task(stop.wait())]
+                    await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+                finally:
+                    stop.set()
+                    jobs.cancel()
+                    ending = asyncio.create_task(shut_down())
+                    await asyncio.wait([running, jobs])
+                    ending.cancel()
+            for task in (running, jobs):
                 if not task.cancelled():
                     task.result()
         finally:
@@ -183,6 +183,46 @@ class Onceward(SimplePlugin):
                     await asyncio.shield(self.engine.close())
             finally:
                 stopped.set()
+
+    @asynccontextmanager
+    async def _checks(self, worker: Worker) -> AsyncIterator[list[Job]]:
+        """Hold the ledger to what Temporal knows of it. Yields the jobs that keep doing so."""
+        if not self._lasting:
+            yield []
+            return
+        engine, queue = self.engine, worker.task_queue.removesuffix(messages.BESIDE)
+        engine.bindings[queue] = binding = Binding(engine.ledger, lambda: worker.client, queue)
+        with suppress(RPCError):  # The job asks again, and so does the first effect.
+            await binding.check()
+        ledger_id = await engine.ledger.read(facts.ledger_id)
+        restores = RestoreDetector(engine.ledger, TemporalStore(lambda: worker.client), ledger_id)
+        with restores.guarding():
+            try:
+                yield [Job(f"{queue}: binding", binding.recheck, 1), Job("marks", restores.sync, 1)]
+            finally:
+                with engine.health.watching("marks"):
+                    await restores.sync(out_of_turn=True)
+
+    def _jobs(self, worker: Worker) -> list[Job]:
+        config, home = worker.config(active_config=True), worker.task_queue
+        workflows, activities = config.get("workflows", ()), _takes_activities(config)
+        queue = home if EffectWorkflow in workflows else messages.beside(home)
+        inbox = Inbox(self.engine, lambda: worker.client, queue)
+        jobs = [
+            Job(name := f"{home}: second worker", partial(self._serve_beside, worker, name), 1),
+            Job(f"{home}: accepted requests", inbox.drain, 1),
+            Job("health report", self.engine.health.publish, 1),
+        ]
+        if self._every is not None:
+            times, used = Timetable(lambda: worker.client, queue, self._every), self.engine.queues
+            jobs += [
+                Job(f"{home}: passes", partial(times.start_pass_if, self._due), self._every),
+                Job(f"{home}: Schedule", lambda: times.keep_schedule(home in used), 1),
+            ]
+        if not (workflows and activities):
+            older = partial(self._finish_older_tasks, worker, not workflows, not activities)
+            jobs.append(Job(f"{home}: tasks of format 1", older, 86400))
+        return jobs
 
     def _helper(
         self,
@@ -211,69 +251,32 @@ class Onceward(SimplePlugin):
         self._helpers.add(helper := Worker(**config))
         return helper
 
-    def _chores(self, worker: Worker, voucher: Voucher) -> list[Coroutine[Any, Any, None]]:
-        config, side = worker.config(active_config=True), messages.beside(worker.task_queue)
-        workflows, activities = config.get("workflows", ()), _takes_activities(config)
-        chores = [self._serve_beside(worker, side)]
-        chores += [voucher.run(), self._pin_once_used(worker)] if self._lasting else []
-        queue = worker.task_queue if EffectWorkflow in workflows else side
-        chores.append(inbox.keep_taking(self.engine, lambda: worker.client, queue))
-        if self._every is not None:
-            timing = (lambda: worker.client, queue, self._every)
-            chores.append(schedule.keep_watch(*timing, self._due))
-            chores.append(schedule.keep_scheduled(*timing, partial(self._used, worker)))
-        if not (workflows and activities):
-            chores.append(self._finish_older_tasks(worker, not workflows, not activities))
-        return chores
-
-    async def _serve_beside(self, worker: Worker, queue: str) -> None:
+    async def _serve_beside(self, worker: Worker, job: str) -> None:
+        queue, config = messages.beside(worker.task_queue), worker.config()
+        binding = Binding(self.engine.ledger, lambda: worker.client, queue)
+        name = await binding.worker_identity(config.get("identity") or worker.client.identity)
         # The SDK allows a client one worker for each queue and version, so these take turns.
-        turn = self._turns[worker.client, queue, str(worker.config().get("deployment_config"))]
-        signed = self.pairing.identity(worker.config().get("identity") or worker.client.identity)
-        async with turn, signed as name, self._helper(worker, queue, True, True, name) as helper:
-            for second in itertools.count(1):
+        turn = self._turns[worker.client, queue, str(config.get("deployment_config"))]
+        async with turn, self._helper(worker, queue, True, True, name) as helper:
+            while True:
                 await asyncio.sleep(1)
+                self.engine.health.recovered(job)
                 # A program rotates its certificates by giving its worker a new client.
                 if helper.client is not worker.client:
                     helper.client = worker.client
-                if second in (1, 5):
-                    await self.pairing.check_again(worker.client, worker.task_queue)
-
-    def _used(self, worker: Worker) -> bool:
-        return not self.engine.queues.isdisjoint(
-            [worker.task_queue, messages.beside(worker.task_queue)]
-        )
-
-    async def _pin_once_used(self, worker: Worker) -> None:
-        while not self._used(worker):
-            await asyncio.sleep(1)
-        with suppress(RPCError, LedgerUnavailable):
-            await self.pairing.pin(worker.client, worker.task_queue)
 
     async def _finish_older_tasks(self, worker: Worker, workflows: bool, activities: bool) -> None:
         """Before the ledger's upgrade, every worker took both kinds of task from its own queue."""
         ledger = self.engine.ledger
 
         async def remain() -> bool:
-            while True:
-                with suppress(LedgerUnavailable):
-                    return await ledger.read(agenda.outlast_upgrade, await ledger.now())
-                await asyncio.sleep(1)
+            return await ledger.read(agenda.outlast_upgrade, await ledger.now())
 
         if await remain():
             with suppress(RuntimeError):  # This process has a worker of that kind already.
                 async with self._helper(worker, worker.task_queue, workflows, activities):
                     while await remain():
                         await asyncio.sleep(60)
-
-
-async def _patiently(call: Callable[[], Awaitable[None]]) -> None:
-    """Temporal's own worker waits out a brief outage at its start, so the plugin does too."""
-    for _ in range(30):
-        with suppress(RPCError):
-            return await call()
-        await asyncio.sleep(1)
-    return await call()
 
 
 def _joined(theirs: Sequence[Any], ours: Sequence[Any]) -> list[Any]:

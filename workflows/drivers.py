@@ -77,14 +77,11 @@ class ReconcileWorkflow:
 
 @workflow.defn(name=messages.WHICH_WORKFLOW)
 class WhichWorkflow:
-    """Asks any living worker which ledger it has."""
+    """It ends if any worker is alive."""
 
     @workflow.run
-    async def run(self) -> Message:
-        found: Message = await workflow.execute_activity(
-            messages.WHICH, start_to_close_timeout=timedelta(seconds=5)
-        )
-        return found
+    async def run(self) -> None:
+        return
 
 
 @workflow.defn(name=messages.STATUS_WORKFLOW)

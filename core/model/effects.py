@@ -37,6 +37,8 @@ Wording: TypeAlias = Annotated[T, Role.WORDING]
 
 Caseless: TypeAlias = Annotated[str, "caseless"]
 """As `Identity[Caseless]`: spellings that differ only in case name one effect."""
+Exact: TypeAlias = Annotated[str, "exact"]
+"""As `Identity[Exact]`: values that look alike are different effects, and are not held."""
 
 
 class TypeOptions(TypedDict, total=False):
@@ -61,6 +63,7 @@ class EffectType:
     required: frozenset[str]
     optional: frozenset[str]
     caseless: frozenset[str]
+    exact: frozenset[str]
     approval: bool | Approval
     rate_cap: RateCap | None
     budgets: tuple[Budget, ...]
@@ -238,7 +241,7 @@ def _declare(model: type[Effect], name: str, **options: Unpack[TypeOptions]) -> 
     if not isinstance(rate_cap, RateCap | None):
         raise ConfigError(f'{name}: rate_cap must be a RateCap, as in RateCap(100, "1h")')
     fields = {info.alias or field: info for field, info in model.model_fields.items()}
-    roles, caseless = {}, set()
+    roles, caseless, exact = {}, set(), set()
     for field, info in fields.items():
         # `Wording[str] | None` keeps its mark one level down.
         nested = [
@@ -248,6 +251,8 @@ def _declare(model: type[Effect], name: str, **options: Unpack[TypeOptions]) -> 
         roles[field] = marks[0] if marks else Role.MATERIAL
         if "caseless" in (*info.metadata, *nested):
             caseless.add(field)
+        if "exact" in (*info.metadata, *nested):
+            exact.add(field)
         if roles[field] is Role.IDENTITY and not info.is_required():
             raise ConfigError(f"{name}: the identity field {field} can't have a default")
     identity = tuple(sorted(field for field, role in roles.items() if role is Role.IDENTITY))
@@ -266,6 +271,7 @@ def _declare(model: type[Effect], name: str, **options: Unpack[TypeOptions]) -> 
         approval=approval,
         rate_cap=rate_cap,
         caseless=frozenset(caseless),
+        exact=frozenset(exact),
         budgets=tuple(budgets),
         expires_after=None if expiry is None else seconds(f"{name}: expires_after", expiry),
     )
@@ -291,6 +297,8 @@ def _check_limits(declared: EffectType) -> None:
         raise ConfigError(f"{name}: budgets: two have the same sum, per and by; keep one")
     if loose := declared.caseless - {*declared.identity}:
         raise ConfigError(f"{name}: {min(loose)} is caseless, which only an identity field can be")
+    if both := declared.exact & declared.caseless:
+        raise ConfigError(f"{name}: {min(both)} can't be both exact and caseless")
 
 
 def kinds_of(annotation: Any) -> set[Any]:

@@ -24,6 +24,7 @@ class CheckName(StrEnum):
     AUTHORITY = "authority"
     BRANCH_LINEAGE = "branch_lineage"
     BUDGET = "budget"
+    LOOKALIKE = "lookalike"
     DEDUP = "dedup"
 
 
@@ -98,6 +99,12 @@ class Inherited(_Fact, frozen=True, tag="inherited"):
     """A retry came whose earlier attempts may have been made by code without Onceward."""
 
     request_id: str = ""
+
+
+class Resembled(_Fact, frozen=True, tag="resembled"):
+    """It may be another effect, under another spelling or name."""
+
+    other: Subject
 
 
 class Linked(_Fact, frozen=True, tag="linked"):
@@ -222,6 +229,10 @@ class Released(Signed, frozen=True, tag="released"):
     pass
 
 
+class Distinguished(Signed, frozen=True, tag="distinguished"):
+    """It is not the effect that it resembles."""
+
+
 class ProbeRequested(Signed, frozen=True, tag="probe_requested"):
     pass
 
@@ -273,6 +284,7 @@ Action: TypeAlias = (
     Cancelled
     | Approved
     | Released
+    | Distinguished
     | ProbeRequested
     | MarkedDone
     | Adopted
@@ -294,6 +306,7 @@ Event: TypeAlias = (
     | Renewed
     | ResultAwaited
     | Inherited
+    | Resembled
     | Linked
     | Reinstated
     | Decided

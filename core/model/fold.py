@@ -118,6 +118,8 @@ def apply(record: Record, event: Event, at: float) -> State | None:
             record.round.inherited_at = at
             if event.request_id:  # Or its next turn would begin the inquiry again.
                 record.heard = [*record.heard, f"inherited:{event.request_id}"][-HEARD:]
+        case events.Resembled():
+            record.resembles = event.other
         case events.Linked():
             record.reverses = event.reverses
         case events.Reinstated():
@@ -418,6 +420,8 @@ def _acted(record: Record, waiting: Open, event: events.Action, at: float) -> No
             current.approved, waiting.held = event.digest, None
         case events.Released():
             current.released_at, waiting.held = at, None
+        case events.Distinguished():
+            record.resembles, record.distinct, waiting.held = None, True, None
         case events.ProbeRequested():
             current.probes.wanted = at
         case events.MarkedDone() | events.Adopted():

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, assert_never
 
+from onceward.core.errors import SendsHeld
 from onceward.core.model.record import Ending, Failure, Record
 from onceward.core.model.states import IN_DOUBT, Hold, OutcomeKind, Stage, State
 
@@ -124,8 +125,13 @@ def conflict(record: Record, differing: tuple[str, ...]) -> Outcome:
     return Outcome(record.effect_id, OutcomeKind.CONFLICT, record.state, message, None, differing)
 
 
-def unreachable(effect_id: str) -> Outcome:
-    message = "The ledger can't be reached, so this may have happened. Check its status later."
+def unreachable(effect_id: str, error: Exception | None = None) -> Outcome:
+    why = (
+        f"Sends are held: {error}"
+        if isinstance(error, SendsHeld)
+        else "The ledger can't be reached"
+    )
+    message = f"{why}, so this may have happened. Check its status later."
     return Outcome(effect_id, OutcomeKind.UNKNOWN, None, message)
 
 

@@ -15,6 +15,7 @@ from onceward.core.model.answers import NotSent, Rejected, Sight
 from onceward.core.model.callers import Caller, Undoing
 from onceward.core.model.events import Bound, Held, Progressed, Resolved
 from onceward.core.model.identity import REFERENCE, Subject, reference_of
+from onceward.core.model.lookalikes import described
 from onceward.core.model.states import Attention, FindingKind, Hold, OutcomeKind, Stage, State
 from onceward.core.model.stored import FORMAT, Frozen, Stored
 
@@ -255,6 +256,9 @@ class Record(Stored):
     """The digest of an operator's, which is kept although the effect was erased before."""
     void: list[str] = []
     """Objects that its probe finds, and that were void before it was sent."""
+    resembles: Subject | None = None
+    """The effect that it may repeat, until a person says that it does not."""
+    distinct: bool = False
     accepted_1: tuple[Caller, ...] = field(default=(), name="accepted")
 
     @classmethod
@@ -296,6 +300,8 @@ class Record(Stored):
         return held.hold if (held := self.held) else None
 
     def why(self, hold: Hold) -> str:
+        if hold is Hold.LOOKALIKE and self.resembles:
+            return f"{hold.why} It looks like {described(self.resembles)}."
         blindness = self.round.probes.blindness if hold is Hold.BLIND else None
         return f"{hold.why} {blindness.why}" if blindness else hold.why
 

@@ -36,6 +36,7 @@ class Hold(StrEnum):
     RESENDS_SPENT = "resends_spent"
     PROBE = "probe"
     BLIND = "blind"
+    LOOKALIKE = "lookalike"
 
     @property
     def needs_person(self) -> bool:
@@ -59,6 +60,7 @@ _WHY = {
     Hold.RESENDS_SPENT: "Every send allowed was confirmed lost; an operator must allow another.",
     Hold.PROBE: "The destination is looked at before the first send, and has not answered.",
     Hold.BLIND: "The probe can't show that it is absent; mend it, or check by hand.",
+    Hold.LOOKALIKE: "It may repeat another effect, so an operator must release or cancel it.",
 }
 
 
@@ -70,6 +72,7 @@ class Attention(StrEnum):
     PARKED = "parked"
     RESENDS_SPENT = "resends_spent"
     BLIND = "blind"
+    LOOKALIKE = "lookalike"
     UNOWNED = "unowned"
     """It may be sent, and its caller has gone."""
     RESULT = "result"

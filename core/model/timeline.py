@@ -5,7 +5,7 @@ from typing import assert_never
 
 from msgspec import Struct
 
-from onceward.core.model import answers, events
+from onceward.core.model import answers, events, lookalikes
 from onceward.core.model.callers import Caller
 from onceward.core.model.events import Entry, Event, Verdict
 
@@ -53,6 +53,8 @@ def describe(entry: Entry) -> Line:
             )
         case events.Inherited():
             return Line(Lane.CALLER, "Retried, after attempts that older code may have sent")
+        case events.Resembled():
+            return Line(Lane.LEDGER, "Looks like another", (lookalikes.described(event.other),))
         case events.Linked():
             return Line(Lane.CALLER, f"Reverses effect {event.reverses.effect_id[:12]}")
         case events.Reinstated():
@@ -170,6 +172,8 @@ def _action(event: events.Action) -> str:
         case events.Adopted():
             named = f" as {event.destination_id}" if event.destination_id else ""
             return f"Happened earlier{named}, and adopted"
+        case events.Distinguished():
+            return "Released as a different effect"
         case events.Resolved(compensation=None):
             return f"Finding {event.finding} accepted"
         case events.Resolved():

@@ -114,10 +114,10 @@ def legal(record: Record) -> list[Verb]:
         Verb.APPROVE: hold in APPROVABLE or record.attention is Attention.UNOWNED,
         Verb.PROBE: bool(record.binding) and not record.erased,
         Verb.MARK_DONE: may_resend
-        or hold in (Hold.RELEASE, Hold.BLIND)
+        or hold in (Hold.RELEASE, Hold.BLIND, Hold.LOOKALIKE)
         or bool(record.awaits_result),
         Verb.RESEND: may_resend and not (end or record.permit),
-        Verb.RELEASE: hold is Hold.RELEASE or (hold is Hold.BLIND and not end),
+        Verb.RELEASE: hold in (Hold.RELEASE, Hold.LOOKALIKE) or (hold is Hold.BLIND and not end),
         Verb.ABANDON: may_resend,
         Verb.CANCEL: record.renewable or not (record.proof or end or has_finding or stopped),
         Verb.REVERSE: state is State.SETTLED_COMMITTED,
@@ -187,6 +187,9 @@ def act(draft: Draft, verb: Verb, by: Signature, seen: int | None, detail: Detai
         case Verb.RESEND:
             _hand_over(draft, by)
             draft.emit(events.ResendAllowed(by))
+        case Verb.RELEASE if record.hold is Hold.LOOKALIKE:
+            _hand_over(draft, by)
+            draft.emit(events.Distinguished(by))
         case Verb.RELEASE:
             _hand_over(draft, by)
             if record.hold is Hold.BLIND and record.doubts:

@@ -31,7 +31,8 @@ def admit(
         draft.bind(intent)
     allowed = gate.permission(draft, route.effect_type, caller, intent)
     denial, closed = _denial(record, allowed), record.round.end and not record.open
-    if denial and caller.activity and moves.forgetful(draft, route):
+    undecided = record.resembles and not record.round.end
+    if denial and caller.activity and (undecided or moves.forgetful(draft, route)):
         denial = None  # Its workflow would not read the caveat. The gate still stops any send.
     cover = restore.cover(draft, route.declaration) if denial or closed else None
     if cover and (step := cover.before_refusing(patient=bool(caller.activity))):

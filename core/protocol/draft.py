@@ -39,6 +39,8 @@ class Standing(Struct, frozen=True):
     """The keys and references of this transaction's effects that are part of those sums."""
     holders: Mapping[tuple[str, str], Mapping[str, Record]] = {}
     """By destination and object id, the effects that have each object that a change names."""
+    lookalikes: Mapping[str, Sequence[Mapping[str, Record]]] = {}
+    """For each effect that a request may open, groups of those that it may repeat."""
 
     def on(self, target: Target, name: str) -> Sequence[Control]:
         return self.controls.get((target, name), ())

@@ -10,11 +10,14 @@ from onceward.core.model.controls import Order, Target
 from onceward.core.model.effects import EffectType, Intent
 from onceward.core.model.events import Check, CheckName, Held, Verdict
 from onceward.core.model.limits import Approval
+from onceward.core.model.lookalikes import described
 from onceward.core.model.record import Record
 from onceward.core.model.states import APPROVABLE, Hold
 from onceward.core.protocol import budgets
 from onceward.core.protocol.draft import Draft, Spent
 from onceward.core.rules import rule
+
+_EXPLAINED = (*APPROVABLE, Hold.LOOKALIKE)
 
 
 class Permission(Struct, frozen=True):
@@ -37,7 +40,7 @@ class Permission(Struct, frozen=True):
 
     def held(self, hold: Hold) -> Held:
         """With what an approver must know, and whether approving it lifts a budget."""
-        causes = [it for it in self.checks if it.hold is hold and hold in APPROVABLE]
+        causes = [it for it in self.checks if it.hold is hold and hold in _EXPLAINED]
         budget = any(check.name is CheckName.BUDGET for check in causes)
         return Held(hold, "; ".join(check.evidence for check in causes), budget)
 
@@ -53,6 +56,7 @@ def permission(
     payload = draft.payload(intent)
     checks: tuple[Check, ...] = (
         _deny_list(draft, declared, caller),
+        *_lookalike(draft.record),
         _authority(draft, declared, caller, payload),
         _branch_lineage(draft, caller),
     )
@@ -74,6 +78,13 @@ def permission(
 def expires_at(draft: Draft, declared: EffectType) -> float | None:
     bound_at = draft.record.round.bound_at or draft.now
     return declared.expires_after and bound_at + declared.expires_after
+
+
+def _lookalike(record: Record) -> list[Check]:
+    if record.resembles is None:
+        return []
+    why = f"it looks like {described(record.resembles)}"
+    return [Check(CheckName.LOOKALIKE, Verdict.WAIT, why, Hold.LOOKALIKE)]
 
 
 def _budget(draft: Draft, owed: list[budgets.Charge]) -> Check:

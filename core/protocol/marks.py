@@ -16,7 +16,10 @@ from onceward.core.rules import rule
 
 Marks: TypeAlias = Mapping[str, float]
 MARK, USED = "mark ", "used "
-KEPT = 4
+FLOOR = f"{MARK}floor"
+"""The ledger once had every mark up to this one, and has deleted them."""
+KEPT, STORED = 4, 30
+"""How many marks a copy keeps, and how many the ledger does."""
 # A restored ledger may have forgotten reopenings, so probes try this many later references.
 FORGOTTEN_REOPENINGS = 2
 
@@ -28,10 +31,21 @@ def moved_by(event: Event) -> bool:
 @rule("a ledger that lacks a mark declares a restore")
 def lost(known: Marks, held: Marks, orders: Iterable[Control]) -> float | None:
     """The time of the newest mark that is missing, unless a restore was declared since."""
-    missing = (at for name, at in known.items() if name.startswith(MARK) and held.get(name, 0) < at)
+    missing = (at for name, at in known.items() if name.startswith(MARK) and _held(held, name) < at)
     newest = max(missing, default=0)
     declared = max((each.at for each in orders if each.order is Order.RESTORE), default=0)
     return newest if newest > declared else None
+
+
+@rule("a mark that was deleted is not lost")
+def _held(held: Marks, name: str) -> float:
+    return max(held.get(name, 0), held.get(FLOOR, 0))
+
+
+def oldest(held: Marks) -> dict[str, float]:
+    """Those that the ledger may delete."""
+    names = sorted(held.keys() - {FLOOR}, key=lambda name: (held[name], name))
+    return {name: held[name] for name in names[:-STORED]}
 
 
 def merged(*copies: Marks) -> dict[str, float]:

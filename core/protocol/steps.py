@@ -94,16 +94,20 @@ def _towards_send(
     if cover and (step := cover.before_sending()):
         return step
     if sends is None:
-        if declared.probe_first:
-            return _look_first(record, now)
-        # These are the signs that the destination may know of a send that this ledger does not.
-        suspect = (retried and not record.round.waited) or bool(record.earlier)
-        unasked = declared.probes and not record.round.probes.latest
-        return Due.PROBE if suspect and unasked else Due.SEND
+        looks = declared.probe_first or (declared.probes and _suspect(record, retried))
+        return _look_first(record, now) if looks else Due.SEND
     if now < (ready_at := sends.answered_at + _send_pause(record, sends, declared)):
         return Wait(ready_at)
     sent = any(attempt.reference == record.reference for attempt in record.attempts)
     return Due.REPLAY if keyed and sent else Due.SEND
+
+
+@rule("a probe that fails permits no send")
+def _suspect(record: Record, retried: bool) -> bool:
+    """Whether the destination may know of a send that this ledger does not, and has not said."""
+    probes = record.round.probes
+    unexplained = retried and not record.round.waited
+    return bool(unexplained or record.earlier or probes.latest) and not probes.answered
 
 
 def _look_first(record: Record, now: float) -> Step:

@@ -14,6 +14,7 @@ from onceward.core.protocol import (
     actions,
     breaker,
     gate,
+    lookalikes,
     moves,
     progress,
     restore,
@@ -46,12 +47,14 @@ def request(
     route = _begin(draft, route)
     if inherited:
         _inherit(draft, route, intent, caller)
+    lookalikes.compare(draft, route, intent, caller)
     if withdrawal.spent(draft, caller, attempts) and withdrawal.unsent(draft, route):
         return withdrawal.give_up(draft, route, intent, caller)
     withdrawal.renew(draft, intent, caller)
+    repeated = retried or draft.record.asked_by(caller)
     allowed = admit(draft, route, caller, intent, retried)
-    if isinstance(allowed, Told) and caller.activity:
-        withdrawal.after_refusal(draft, route, intent, caller, allowed)
+    if isinstance(allowed, Told):
+        withdrawal.after_refusal(draft, route, intent, caller, allowed, repeated)
     if not isinstance(allowed, Permission):
         return allowed
     move = _advance(draft, token, route, allowed, intent, retried)
@@ -67,6 +70,7 @@ def give_up(
     route = _begin(draft, route)
     if inherited:
         _inherit(draft, route, intent, caller)
+    lookalikes.compare(draft, route, intent, caller)
     return withdrawal.give_up(draft, route, intent, caller)
 
 
@@ -80,6 +84,7 @@ def accept(draft: Draft, route: Route, intent: Intent, caller: Caller) -> Probe 
     """For a caller that may go away, so the service becomes the owner."""
     record, repeat = draft.record, draft.record.binding is not None
     route = _begin(draft, route)
+    lookalikes.compare(draft, route, intent, caller)
     withdrawal.renew(draft, intent, caller)
     allowed = admit(draft, route, caller, intent)
     if not isinstance(allowed, Permission):

@@ -29,7 +29,8 @@ def spent(draft: Draft, caller: Caller, attempts: float) -> bool:
 def unsent(draft: Draft, route: Route) -> bool:
     record = draft.record
     idle = record.state in (None, State.PERSISTED) or record.renewable
-    return idle and not moves.forgetful(draft, route)
+    # A look-alike may have happened as the other effect.
+    return idle and not (record.resembles or moves.forgetful(draft, route))
 
 
 @rule("an activity does not fail while another request may send")
@@ -66,11 +67,21 @@ def give_up(draft: Draft, route: Route, intent: Intent, caller: Caller) -> Told:
     return Told(moves.current_outcome(draft, route, caller.request_id))
 
 
-def after_refusal(draft: Draft, route: Route, intent: Intent, caller: Caller, told: Told) -> None:
-    """A block may be lifted, and a rival with other values may give way."""
+@rule("a refused request is not sent by an earlier attempt")
+def after_refusal(
+    draft: Draft, route: Route, intent: Intent, caller: Caller, told: Told, repeated: bool
+) -> None:
+    """A block may be lifted, and a rival with other values may give way.
+
+    `repeated` is true if an earlier attempt of this request may still be running.
+    """
     refused = told.outcome.kind in (OutcomeKind.DENIED, OutcomeKind.CONFLICT)
-    if refused and (draft.record.open or unsent(draft, route)):
+    if not (refused and (draft.record.open or unsent(draft, route))):
+        return
+    if caller.activity:
         withdraw(draft, route, intent, caller)
+    elif repeated and caller.request_id not in draft.record.withdrawn:
+        draft.emit(events.Withdrawn(caller))
 
 
 @rule("a withdrawal does not bar a later request")

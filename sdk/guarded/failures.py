@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from temporalio import activity
 
-from onceward.activities.pairing import Pairing
+from onceward.activities.binding import Binding
 from onceward.core import messages
 from onceward.core.messages import Failed, Message, unpack
 from onceward.ledger import Ledger, facts, search
@@ -13,10 +13,8 @@ _NEWEST = 200
 
 
 class Failures:
-    def __init__(
-        self, ledger: Ledger, pairing: Pairing, known: Collection[tuple[str, str]]
-    ) -> None:
-        self._ledger, self._pairing, self._known = ledger, pairing, known
+    def __init__(self, ledger: Ledger, known: Collection[tuple[str, str]]) -> None:
+        self._ledger, self._known = ledger, known
 
     @activity.defn(name=messages.GUARDED)
     async def guarded(self, message: Message) -> bool | None:
@@ -27,7 +25,7 @@ class Failures:
         named = (queue, failed.activity)
         if not (named in self._known or await ledger.read(facts.guarded, *named)):
             elsewhere = info.is_local and queue != info.task_queue
-            foreign = elsewhere and await self._pairing.foreign(activity.client(), queue)
+            foreign = elsewhere and await Binding(ledger, activity.client, queue).is_foreign()
             return None if foreign else False
         if failed.unsettled:
             return True

@@ -4,6 +4,7 @@ import asyncio
 import math
 import re
 import threading
+from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import Executor
 from contextlib import suppress
@@ -23,6 +24,8 @@ from onceward.core.errors import ConfigError, InvalidEffect, LedgerUnavailable
 from onceward.core.messages import Purpose
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import Route
+from onceward.core.model.identity import clean_name
+from onceward.core.model.lookalikes import Alias
 from onceward.core.model.outcome import Receipt, lacks_result, unreachable
 from onceward.core.model.states import OutcomeKind, State
 from onceward.core.protocol import withdrawal
@@ -46,6 +49,7 @@ class Guard(worker.Interceptor):
         self._known_since: dict[str, float] = {}
         self.activities: set[tuple[str, str]] = set()
         """By task queue and name."""
+        self._specs: dict[tuple[str, str], Once] = {}
 
     def adopt(self, queue: str, activities: Iterable[Any], converter: DataConverter) -> None:
         """Route a worker's activities, so that their doubts are probed between their attempts."""
@@ -53,6 +57,7 @@ class Guard(worker.Interceptor):
         for function in activities:
             if spec := spec_of(function):
                 self.activities.add((queue, name_of(function)))
+                self._specs[queue, name_of(function)] = spec
                 method = function if hasattr(function, "__once__") else function.__call__
                 owner = getattr(method, "__self__", None)
                 if owner is not None or not takes_self(spec.function):
@@ -61,6 +66,20 @@ class Guard(worker.Interceptor):
     @property
     def guards(self) -> bool:
         return bool(self._guarded)
+
+    def names(self, queue: str) -> dict[str, list[Alias]]:
+        """What each activity and destination of the queue sends, so that a renaming shows."""
+        found = defaultdict[str, list[Alias]](list)
+        for (home, name), spec in self._specs.items():
+            if home == queue:
+                scope = None if callable(spec.scope) else clean_name("scope", spec.scope)
+                identity = tuple(sorted(spec.identity))
+                found[f"activity {name}"].append(Alias(spec.name, scope, identity))
+        for route in self._engine.routes:
+            if (declared := route.effect_type).name not in self._guarded:
+                alias = Alias(declared.name, None, declared.identity)
+                found[f"destination {route.destination}"].append(alias)
+        return found
 
     async def open(self) -> None:
         for guarded in self._guarded.values():
@@ -140,6 +159,7 @@ class Guard(worker.Interceptor):
     async def _settle(self, guarded: Guarded, call: Call, task: Task) -> Told:
         """Take the effect as far as it can go now. If it is done, its result is in the call."""
         try:
+            await self._engine.serve(activity.info().task_queue)
             if task.purpose is not Purpose.RETRY:
                 older = activity.info().scheduled_time.timestamp() < await self._register(guarded)
                 told = await self._engine.give_up(call.intent, call.caller, inherited=older)
@@ -150,14 +170,12 @@ class Guard(worker.Interceptor):
                 return told if call.returned else Told(lacks_result(told.outcome))
         except LedgerUnavailable as error:
             activity.logger.warning(str(error))
-            return Told(
-                unreachable(call.intent.subject.effect_id), min(activity.info().attempt, 10)
-            )
+            unsure = unreachable(call.intent.subject.effect_id, error)
+            return Told(unsure, min(activity.info().attempt, 10))
         return told
 
     async def _perform(self, guarded: Guarded, call: Call, task: Task) -> Told:
         info, clock, spec = activity.info(), asyncio.get_running_loop().time, guarded.spec
-        self._engine.queues.add(info.task_queue)
         retried, known_since = info.attempt > 1, await self._register(guarded)
         allowed = (call.policy and call.policy.maximum_attempts) or math.inf
         perform = partial(

@@ -59,6 +59,8 @@ class Shape:
         inner = None if others or only in identity else _attributes(hint)
         self._whole = only if inner else None
         self.model = _model(name, inner or fields, identity, wording, limits or {})
+        marked = _exact(hint if inner else function)
+        self.model.__effect_type__ = dataclasses.replace(type_of(self.model), exact=marked)
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments:
         bound = inspect.Signature(self.parameters).bind(*args, **kwargs)
@@ -145,6 +147,16 @@ def _attributes(hint: Any) -> dict[str, tuple[Any, Any]] | None:
             for it in dataclasses.fields(hint)
         }
     return None
+
+
+def _exact(annotated: Any) -> frozenset[str]:
+    """Of a function's parameters, or a class's attributes."""
+    if isinstance(annotated, type) and issubclass(annotated, BaseModel):
+        marks = {field: info.metadata for field, info in annotated.model_fields.items()}
+    else:
+        hints = get_type_hints(annotated, include_extras=True)
+        marks = {field: getattr(hint, "__metadata__", []) for field, hint in hints.items()}
+    return frozenset(field for field in marks if "exact" in marks[field])
 
 
 def _default(value: Any, factory: Any) -> Any:

@@ -14,7 +14,7 @@ from onceward.core.model.effects import Intent
 from onceward.core.model.outcome import flat
 from onceward.core.model.states import FindingKind, Hold, OutcomeKind, Stage, State
 from onceward.core.values import MAX_BATCH, MAX_BATCH_BYTES
-from onceward.ledger import history, schema
+from onceward.ledger import history
 from onceward.service.api.plumbing import Access, Body, Json, guarded, holder_of, node_of
 from onceward.service.operations import views
 
@@ -78,11 +78,15 @@ class EffectBody(BaseModel, extra="allow"):
     events: list[dict[str, Any]]
 
 
-@public.get("/healthz", responses={503: {"description": "The ledger is down or read-only."}})
+@public.get("/healthz", responses={503: {"description": "The ledger or a job is failing."}})
 async def health(request: Request) -> Response:
-    """Ready means that requests can be accepted, for which the ledger is enough."""
-    await node_of(request).ledger.run(schema.check_writable)
-    return Json({"status": "ready"})
+    """An outage of Temporal is only `degraded`, since requests are still accepted."""
+    node = node_of(request)
+    await node.ledger.check_writable()
+    if not (failing := node.engine.health.failing):
+        return Json({"status": "ready"})
+    status, code = ("degraded", 200) if all(it.outage for it in failing) else ("failing", 503)
+    return Json({"status": status, "jobs": [it.job for it in failing]}, code)
 
 
 @router.post(

@@ -35,6 +35,7 @@ _ATTENTION = {
     Attention.PARKED: "Parked",
     Attention.RESENDS_SPENT: "Out of resends",
     Attention.BLIND: "Blind probe",
+    Attention.LOOKALIKE: "Looks like another",
     Attention.UNOWNED: "Its caller has gone",
     Attention.RESULT: "Needs its result",
     Attention.FINDING: "Open finding",

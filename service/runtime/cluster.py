@@ -14,7 +14,9 @@ from temporalio.client import Client, Plugin
 from temporalio.envconfig import ClientConfig
 from temporalio.worker import Worker
 
-from onceward.core.errors import ConfigError, OncewardError
+from onceward.activities.health import Health
+from onceward.activities.supervisor import Job, supervise
+from onceward.core.errors import ConfigError
 from onceward.local.processes import Child, accepts, free_port
 from onceward.local.temporal import start_dev_server
 from onceward.service.config.settings import variable
@@ -33,13 +35,13 @@ def configured() -> dict[str, Any]:
 
 
 @asynccontextmanager
-async def provided(home: Path) -> AsyncIterator[dict[str, Any]]:
+async def provided(home: Path, health: Health) -> AsyncIterator[dict[str, Any]]:
     """The options to connect with, starting the embedded server if no cluster is named."""
     options = configured()
     if options.get("target_host"):
         yield options
     else:
-        async with shared_server(home) as address:
+        async with shared_server(home, health) as address:
             yield {"target_host": address}
 
 
@@ -98,7 +100,7 @@ def shared_address(home: Path) -> str | None:
 
 
 @asynccontextmanager
-async def shared_server(home: Path) -> AsyncIterator[str]:
+async def shared_server(home: Path, health: Health) -> AsyncIterator[str]:
     """One server for all processes that share a folder. If its owner ends, another starts it."""
     owner = FileLock(home / "temporal.lock", thread_local=False)
     server: Child | None = None
@@ -113,19 +115,11 @@ async def shared_server(home: Path) -> AsyncIterator[str]:
                 server = await start_dev_server(home, port, ui_port)
                 (home / "temporal.ui").write_text(f"http://127.0.0.1:{ui_port}")
 
-    async def keep_up() -> None:
-        while True:
-            await asyncio.sleep(1)
-            try:
-                await take_over()
-            except OncewardError as error:
-                log.error("%s", error)
-
     try:
         async with AsyncFileLock(home / "temporal.port.lock"):
             port = await _shared_port(home / "temporal.port", owner)
             await take_over()
-        keeper = asyncio.create_task(keep_up())
+        keeper = asyncio.create_task(supervise([Job("embedded Temporal", take_over, 1)], health))
         try:
             yield f"127.0.0.1:{port}"
         finally:

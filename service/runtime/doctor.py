@@ -1,25 +1,24 @@
 """Checking a deployment, in plain words."""
 
 from collections.abc import AsyncIterator
-from contextlib import suppress
 from pathlib import Path
 
 from temporalio.api.enums.v1 import TaskQueueType
+from temporalio.client import Client
 from temporalio.service import RPCError
 
-from onceward.activities import pairing
+from onceward.activities.binding import Binding
 from onceward.activities.dispatch import pollers
-from onceward.activities.notes import UNKEPT, Notes
-from onceward.activities.pairing import Pairing
+from onceward.activities.restores import RestoreDetector
 from onceward.activities.routes import Routes
 from onceward.activities.sights import Sights
-from onceward.activities.vouching import has_lost
-from onceward.core.errors import LedgerUnavailable, OncewardError
-from onceward.core.messages import Message, beside
+from onceward.activities.temporal_store import TemporalStore
+from onceward.core.errors import LedgerUnavailable, OncewardError, WrongLedger
+from onceward.core.messages import beside
 from onceward.core.model.breakers import advice
 from onceward.core.model.declaration import spell
 from onceward.core.model.effects import type_of
-from onceward.ledger import Ledger, agenda, breakers, controls, history, inbox, schema
+from onceward.ledger import Ledger, agenda, breakers, controls, failures, history, inbox, schema
 from onceward.service.config import Config, load
 from onceward.service.config.settings import Settings
 from onceward.service.runtime import cluster
@@ -37,16 +36,15 @@ async def examine(file: Path, settings: Settings, sample: int | None) -> AsyncIt
             yield observed(f"destination {name}", True, f"{declared.tier}. {declared.promise}")
     except OncewardError as error:
         yield observed("configuration", False, str(error))
-    ours: Message = {}
+    current = False
     try:
         async with Ledger(settings.ledger).existing(upgrade=False) as ledger:
             async for observation in _ledger(ledger, config, sample):
                 yield observation
-            if await ledger.read(schema.revision) == schema.HEAD:
-                ours = await Pairing(ledger).which()
+            current = await ledger.read(schema.revision) == schema.HEAD
     except OncewardError as error:
         yield observed("ledger", False, str(error))
-    async for observation in _temporal(settings, ours):
+    async for observation in _temporal(settings, current):
         yield observation
 
 
@@ -63,7 +61,7 @@ async def _ledger(
     yield observed("schema", current, f"version {revision}; this release uses {schema.HEAD}")
     if not current:
         return
-    await ledger.run(schema.check_writable)
+    await ledger.check_writable()
     if config:
         await ledger.read(schema.check_identities, map(type_of, config.routes))
         async for observation in _sights(ledger, Routes(config.routes)):
@@ -79,6 +77,9 @@ async def _ledger(
         yield observed("reconciler", recent, f"last pass {spell(age)} ago", Grade.WARNING)
     else:
         yield Observation("reconciler", Grade.WARNING, "it has not run yet")
+    for it in await ledger.read(failures.current, await ledger.now()):
+        said = f"{it.job} has failed {it.count} times in a row in {it.process}: {it.cause}"
+        yield Observation("job", Grade.WARNING, said) if it.outage else observed("job", False, said)
     if waiting := await ledger.read(inbox.count):
         yield Observation("accept", Grade.WARNING, f"{waiting} request(s) wait for a worker")
     for control in await ledger.read(controls.in_force):
@@ -113,7 +114,7 @@ async def _sights(ledger: Ledger, routes: Routes) -> AsyncIterator[Observation]:
         await destination.close()
 
 
-async def _temporal(settings: Settings, ours: Message) -> AsyncIterator[Observation]:
+async def _temporal(settings: Settings, has_ledger: bool) -> AsyncIterator[Observation]:
     options = cluster.existing(settings.home)
     client = await cluster.connect(options)
     if client is None or options is None:
@@ -123,20 +124,30 @@ async def _temporal(settings: Settings, ours: Message) -> AsyncIterator[Observat
     home, kind = settings.task_queue, TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY
     try:
         workers = max([len(await pollers(client, queue, kind)) for queue in (home, beside(home))])
-        theirs = await pairing.pinned(notes := Notes(lambda: client), home)
+        yield observed("temporal", True, f"{options['target_host']}, namespace {client.namespace}")
+        yield observed("workers", workers, f"{workers} polled {home} in the last few minutes")
+        if has_ledger:
+            async with Ledger(settings.ledger).existing() as ledger:
+                async for observation in _kept_in_temporal(ledger, client, home):
+                    yield observation
     except RPCError as error:
         yield observed("temporal", False, f"{options['target_host']}: {error}")
-        return
-    yield observed("temporal", True, f"{options['target_host']}, namespace {client.namespace}")
-    if notes.refusal is not None:
-        yield Observation("ledger id", Grade.WARNING, UNKEPT % notes.refusal)
-    if ours and theirs:
-        same, shown = ours["id"] == theirs["id"], f"{ours['id']}, which serves {home}"
-        yield observed("ledger id", same, shown if same else pairing.refusal(home, ours, theirs))
-    with suppress(RPCError, LedgerUnavailable):
-        if ours:
-            async with Ledger(settings.ledger).existing() as ledger:
-                if await has_lost(ledger, notes):
-                    why = "the ledger has lost commits; the next worker will declare a restore"
-                    yield Observation("restore", Grade.WARNING, why)
-    yield observed("workers", workers, f"{workers} polled {home} in the last few minutes")
+    except LedgerUnavailable as error:
+        yield observed("ledger", False, str(error))
+
+
+async def _kept_in_temporal(
+    ledger: Ledger, client: Client, queue: str
+) -> AsyncIterator[Observation]:
+    binding = Binding(ledger, lambda: client, queue)
+    ours = await binding.ours()
+    try:
+        if (await binding.verify()).entries:
+            yield observed("ledger id", True, f"{ours.id}, which serves {queue}")
+    except WrongLedger as error:
+        yield observed("ledger id", False, str(error))
+    if await RestoreDetector(ledger, TemporalStore(lambda: client), ours.id).would_declare():
+        why = "the ledger has lost commits, or Temporal's copy of its marks was overwritten"
+        yield Observation(
+            "restore", Grade.WARNING, f"{why}; the next worker will declare a restore"
+        )

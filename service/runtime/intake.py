@@ -1,16 +1,15 @@
 """Accepting requests durably, handing them to Temporal, and waiting for their outcomes."""
 
 import asyncio
-import logging
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
 from temporalio.client import Client
-from temporalio.service import RPCError
 
 from onceward.activities import dispatch
 from onceward.activities.engine import Engine
+from onceward.activities.supervisor import Job
 from onceward.core.errors import LedgerUnavailable
 from onceward.core.messages import CHUNK, Ticket
 from onceward.core.model.callers import Caller
@@ -22,8 +21,6 @@ from onceward.core.model.states import Hold
 from onceward.core.protocol.moves import Told
 from onceward.ledger import search
 from onceward.ledger.batch import RECONCILER_GRACE_HELD
-
-log = logging.getLogger("onceward.intake")
 
 # How often the ledger is asked about effects that another process may have settled.
 POLL = 0.1
@@ -43,10 +40,11 @@ class Intake:
         self._temporal, self._task_queue = temporal, task_queue
         self._tickets: deque[Ticket] = deque(maxlen=MAX_QUEUED)
         self._held: list[Ticket] = []
+        self._versions: dict[str, int] = {}
         self._queued = asyncio.Event()
         self._watched: dict[str, list[asyncio.Future[None]]] = {}
         self._watching, self._closing = asyncio.Event(), False
-        engine.ledger.observers.append(self._committed)
+        engine.on_commit("waiting callers", self._committed)
 
     async def submit(self, intent: Intent, caller: Caller, wait: float) -> Outcome:
         """Raises only if the request may not be in the ledger."""
@@ -87,8 +85,9 @@ class Intake:
         tickets.clear()
         self._queued.set()
 
-    async def run(self) -> None:
-        await asyncio.gather(self._start_workflows(), self._poll())
+    @property
+    def jobs(self) -> list[Job]:
+        return [Job("intake", self._start_workflow, 0), Job("outcomes", self._poll, 0)]
 
     def close(self) -> None:
         """Answer everyone who waits. What they asked for is in the ledger, and goes on."""
@@ -121,39 +120,32 @@ class Intake:
                 self._ring(record.effect_id)
 
     async def _poll(self) -> None:
-        ledger = self.engine.ledger
-        seen: dict[str, int] = {}
-        while True:
-            await self._watching.wait()
-            await asyncio.sleep(POLL)
-            if not (watched := list(self._watched)):
-                self._watching.clear()
-            current: dict[str, int] = {}
-            with suppress(LedgerUnavailable):
-                for start in range(0, len(watched), 1000):
-                    versions = await ledger.read(search.versions, watched[start : start + 1000])
-                    if moved := [id_ for id_, at in versions.items() if seen.get(id_) != at]:
-                        records = await ledger.read(search.records, moved)
-                        self._committed([(record, []) for record in records], 0)
-                    current |= versions
-            seen = current
+        await self._watching.wait()
+        await asyncio.sleep(POLL)
+        ledger, watched = self.engine.ledger, list(self._watched)
+        current: dict[str, int] = {}
+        if not watched:
+            self._watching.clear()
+        for start in range(0, len(watched), 1000):
+            versions = await ledger.read(search.versions, watched[start : start + 1000])
+            if moved := [id_ for id_, at in versions.items() if self._versions.get(id_) != at]:
+                records = await ledger.read(search.records, moved)
+                self._committed([(record, []) for record in records], 0)
+            current |= versions
+        self._versions = current
 
-    async def _start_workflows(self) -> None:
-        while True:
-            await self._queued.wait()
-            tickets = [self._tickets.popleft() for _ in range(min(len(self._tickets), CHUNK))]
-            try:
-                if (client := await self._temporal()) is None:
-                    raise ConnectionError("it has not been reached yet")
-                with suppress(LedgerUnavailable):  # It runs; only the note of that is missing.
-                    await dispatch.start_accepted(
-                        client, self.engine.ledger, self._task_queue, tickets
-                    )
-            except (RPCError, ConnectionError) as error:
-                log.warning("accepted effects wait for Temporal: %s", error)
-                self._tickets.extendleft(tickets)
-                await asyncio.sleep(1)
-            if 0 < len(self._tickets) < CHUNK:
-                await asyncio.sleep(GATHER)
-            if not self._tickets:
-                self._queued.clear()
+    async def _start_workflow(self) -> None:
+        await self._queued.wait()
+        tickets = [self._tickets.popleft() for _ in range(min(len(self._tickets), CHUNK))]
+        try:
+            if (client := await self._temporal()) is None:
+                raise ConnectionError("Temporal has not been reached yet")
+            with suppress(LedgerUnavailable):  # It runs; only the note of that is missing.
+                await dispatch.start_accepted(client, self.engine.ledger, self._task_queue, tickets)
+        except Exception:
+            self._tickets.extend(tickets)  # Last, in case one of them is the cause.
+            raise
+        if 0 < len(self._tickets) < CHUNK:
+            await asyncio.sleep(GATHER)
+        if not self._tickets:
+            self._queued.clear()

@@ -12,15 +12,15 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import GaugeMetricFamily
 
 from onceward import Indeterminate, LedgerUnavailable, Ok, Rejected
+from onceward.activities.engine import Engine
 from onceward.activities.probing import SKIPPED
-from onceward.activities.routes import Routes
 from onceward.core.model import events
 from onceward.core.model.answers import Exists, Match
 from onceward.core.model.controls import Order
 from onceward.core.model.events import Entry
 from onceward.core.model.record import Fate, Record, Source
 from onceward.core.model.states import IN_DOUBT, Attention, FindingKind, OutcomeKind, State
-from onceward.ledger import Connection, Ledger, agenda, breakers, controls, overview, schema, search
+from onceward.ledger import Connection, agenda, breakers, controls, overview, search
 from onceward.ledger.shared import SELF_DECLARED
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -41,8 +41,8 @@ _COMMIT_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2
 
 
 class Metrics:
-    def __init__(self, ledger: Ledger, routes: Routes) -> None:
-        self._ledger = ledger
+    def __init__(self, engine: Engine) -> None:
+        self._ledger, self._health, routes = engine.ledger, engine.health, engine.routes
         self._types = set(routes.names)
         self._destinations = set(routes.destinations)
         self.registry = registry = CollectorRegistry()
@@ -73,12 +73,12 @@ class Metrics:
                 series(name)
             for kind in FindingKind:
                 self._finding(name, kind)
-        ledger.observers.append(self._committed)
+        engine.on_commit("metrics", self._committed)
 
     async def render(self) -> bytes:
         try:
             async with asyncio.timeout(READ_PATIENCE):
-                await self._ledger.run(schema.check_writable)
+                await self._ledger.check_writable()
                 now = await self._ledger.now()
                 gauges = await self._ledger.read(_gauges, now, self._destinations)
         except (LedgerUnavailable, TimeoutError):
@@ -86,7 +86,12 @@ class Metrics:
         up = GaugeMetricFamily(
             "onceward_ledger_up", "Whether the ledger can be written.", bool(gauges)
         )
-        read = SimpleNamespace(collect=lambda: [up, *gauges])
+        failing = GaugeMetricFamily(
+            "onceward_job_failures", "Failures in a row of a background job.", labels=["job_name"]
+        )
+        for failure in self._health.failing:
+            failing.add_metric([failure.job], failure.count)
+        read = SimpleNamespace(collect=lambda: [up, failing, *gauges])
         return generate_latest(self.registry) + generate_latest(read)
 
     def _committed(self, changes: Sequence[tuple[Record, list[Entry]]], seconds: float) -> None:

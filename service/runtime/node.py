@@ -5,11 +5,14 @@ import logging
 import signal
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
 from temporalio.client import Client
 from temporalio.service import RPCError
 
+from onceward.activities.binding import Binding
+from onceward.activities.supervisor import Job, supervise
 from onceward.core.errors import WrongLedger
 from onceward.plugin import Onceward
 from onceward.service.config import Config
@@ -20,6 +23,7 @@ from onceward.service.runtime.intake import Intake
 from onceward.service.runtime.metrics import Metrics
 
 log = logging.getLogger("onceward.node")
+WORKER = "worker"
 
 
 class Node:
@@ -32,12 +36,12 @@ class Node:
             sweep_every=config.sweep_every,
             prune_after=config.prune_after,
         )
-        self.engine, self.plugin.pairing.strict = self.plugin.engine, True
+        self.engine = self.plugin.engine
         self.ledger, self.routes = self.engine.ledger, self.engine.routes
         self.client: Client | None = None
         """None until Temporal has been reached."""
         self.intake = Intake(self.engine, self._temporal, settings.task_queue)
-        self.metrics = Metrics(self.ledger, self.routes)
+        self.metrics = Metrics(self.engine)
         self.operator = Operator(self.ledger, self._temporal, settings.task_queue, self.routes)
 
     @asynccontextmanager
@@ -45,42 +49,45 @@ class Node:
         """Leaving the block drains: no new send starts, and those in flight are recorded."""
         self.settings.home.mkdir(mode=0o700, parents=True, exist_ok=True)
         await self.engine.open()
-        async with cluster.provided(self.settings.home) as options:
+        async with cluster.provided(self.settings.home, self.engine.health) as options:
             self.client = await cluster.connect(options, [self.plugin])
-            if self.client:
-                with suppress(RPCError):  # The worker checks too, once Temporal answers.
-                    await self.plugin.pairing.check(self.client, self.settings.task_queue)
-            stop = asyncio.Event()
-            intake = asyncio.create_task(self.intake.run())
-            working = asyncio.create_task(self._work(options, stop))
+            with suppress(RPCError):  # The worker tries again.
+                await self._bind()
+            worker = Job(WORKER, partial(self._work, options), 1)
+            jobs = asyncio.create_task(self._supervise([worker, *self.intake.jobs]))
             try:
                 yield
             finally:
                 log.info("draining")
-                intake.cancel()
-                stop.set()
+                jobs.cancel()
                 # With Temporal down a worker can't say goodbye, and its sends don't need it to.
-                await asyncio.wait([working], timeout=self.engine.drain_time)
-                working.cancel()
+                await asyncio.wait([jobs], timeout=self.engine.drain_time)
                 await self.engine.close()
-                if working.done() and not working.cancelled():
-                    working.result()
+                if jobs.done() and not jobs.cancelled():
+                    jobs.result()
 
     async def _temporal(self) -> Client | None:
         return self.client
 
-    async def _work(self, options: dict[str, Any], stop: asyncio.Event) -> None:
-        while not stop.is_set():
-            self.client = self.client or await cluster.connect(options, [self.plugin])
-            if self.client:
-                try:
-                    async with cluster.worker_for(self.client, self.settings.task_queue):
-                        log.info("worker started", extra={"task_queue": self.settings.task_queue})
-                        await stop.wait()
-                except WrongLedger:
-                    signal.raise_signal(signal.SIGTERM)  # It must stop accepting requests too.
-                    raise
-                except Exception as error:
-                    log.error("the worker stopped, and will be started again: %s", error)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(stop.wait(), 1)
+    async def _supervise(self, jobs: list[Job]) -> None:
+        try:
+            await supervise(jobs, self.engine.health)
+        except WrongLedger:
+            signal.raise_signal(signal.SIGTERM)  # It must stop accepting requests too.
+            raise
+
+    async def _bind(self) -> None:
+        """At once, where the plugin waits for an effect, since the service accepts them itself."""
+        if client := self.client:
+            await Binding(self.ledger, lambda: client, self.settings.task_queue).check(bind=True)
+
+    async def _work(self, options: dict[str, Any]) -> None:
+        self.client = self.client or await cluster.connect(options, [self.plugin])
+        if self.client is None:
+            raise ConnectionError("Temporal can't be reached")
+        await self._bind()
+        async with cluster.worker_for(self.client, self.settings.task_queue):
+            log.info("worker started", extra={"task_queue": self.settings.task_queue})
+            while True:
+                await asyncio.sleep(1)
+                self.engine.health.recovered(WORKER)

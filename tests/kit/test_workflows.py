@@ -13,7 +13,7 @@ from temporalio.worker import Worker
 
 import onceward
 from onceward import ConfigError, Effect, Identity, Receipt, once
-from onceward.activities.schedule import keep_scheduled
+from onceward.activities.schedule import Timetable
 from onceward.testing import CannedOutcomes, Cue, MemoryDestination
 from onceward.testing.environment import environment
 from tests.existing.flows import Call
@@ -109,5 +109,5 @@ async def test_no_warning_where_there_are_no_schedules(temporal_address, monkeyp
         said = await env.run(Steps.run, ["perform A"])
     assert said == ["mem_1"]
     # The kit's own worker keeps no Schedule, but a user's plugin would try to.
-    await asyncio.wait_for(keep_scheduled(lambda: client, "queue", 1, lambda: True), 30)
+    await Timetable(lambda: client, "queue", 1).keep_schedule(used=True)
     assert [it for it in caplog.records if it.levelno >= logging.WARNING] == []

@@ -12,7 +12,9 @@ from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError, RPCStatusCode
 from temporalio.testing import ActivityEnvironment
 
+from onceward.activities.temporal_store import Log
 from onceward.core.errors import LedgerUnavailable
+from tests.simulator.plan import CHAOS
 
 HEARTBEAT_TIMEOUT = 3.0
 INFO = ActivityEnvironment.default_info()
@@ -73,26 +75,32 @@ class Run:
             self.world.loop.outside(0, self.bell.set)
 
 
-class Notes:
-    """Like a Schedule's note, with no compare-and-set."""
+class Store:
+    """`TemporalStore`, as one worker reaches it."""
 
-    def __init__(self):
-        self.kept = {}
+    def __init__(self, cluster, ledger):
+        self.cluster, self.world, self.ledger = cluster, cluster.world, ledger
 
-    async def read(self, _):
-        kept = self.kept
+    async def read(self, *_):
+        entries = [*self.cluster.log]
         await asyncio.sleep(0.02)
-        return kept
+        return Log(entries, open=bool(entries))
 
-    async def write(self, _, value):
+    async def append(self, _, value):
         await asyncio.sleep(0.02)
-        self.kept = dict(value)
+        self.ledger.refused = self.world.plan.uncopied and self.world.loop.now < CHAOS / 2
+        if self.ledger.refused:
+            raise RPCError("no", RPCStatusCode.PERMISSION_DENIED, b"")
+        self.cluster.log.append(dict(value))
+        return True
+
+    create = append
 
 
 class Cluster:
     def __init__(self, world):
         self.world, self.loop, self.runs = world, world.loop, {}
-        self.notes = Notes()
+        self.log = []
 
     async def attempt(self, work, environment=None):
         """Run `work(worker)` once on some worker. None if it failed or was given up for dead."""

@@ -24,7 +24,7 @@ class Judge:
         self.spends, self.claims, self.denied_by_the_gate = {}, Counter(), set()
         self.waiting, self.rivals = defaultdict(set), {}
         self.budgeted, self.landings, self.passed = 0, [], set()
-        self.unwitnessed = 0
+        self.unwitnessed, self.refused = 0, set()
         self.into_outage, self.quiet = Counter(), (0, 0)
 
     def require(self, condition, rule):
@@ -122,6 +122,12 @@ class Judge:
         self.require(not operator.paused, "a send during a pause")
         self.require(claim.request_id != "nobody", "a send that nobody asked for")
         now, record = self.world.loop.now, self.world.record(claim.subject.effect_id)
+        self.require(claim.subject.scope != "S", "a look-alike was sent")
+        told_no = (claim.request_id, claim.reference) in self.refused
+        self.require(not told_no, "a send for a workflow that was told `denied`")
+        probes, first_send = record.round.probes, record.last_claim.number == 1
+        unanswered = probes.latest and not (probes.answered or record.round.released_at)
+        self.require(not (first_send and unanswered and not self.plan.change), "its probe failed")
         first = self.spends.get(claim.stamp, [now])[0]
         self.spends[claim.stamp] = (first, now, json.loads(claim.payload)["amount"])
         if self.plan.expiring and len(record.attempts) == 1:
@@ -140,6 +146,9 @@ class Judge:
             self.require(not operator.branch_cancelled, "a send on a cancelled branch")
 
     def answered(self, request_id, told):
+        workflow = request_id in self.callers and self.callers[request_id].workflow_id
+        if told.kind is OutcomeKind.DENIED and workflow and self.plan.blocked:
+            self.refused.add((request_id, self.world.record(told.effect_id).reference))
         if told.kind is OutcomeKind.COMMITTED and self.trusting():
             credited = self.credited[told.receipt.reference]
             credited.add(request_id)

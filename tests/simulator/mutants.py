@@ -386,6 +386,34 @@ async def the_copy_is_not_read(*_):
     return {}
 
 
+@mutant("nothing is claimed while the copy can't be kept", lambda p: p.uncopied)
+def the_copy_may_freeze(*_):
+    pass
+
+
+@mutant("a mark that was deleted is not lost", lambda p: p.restore and p.rates["crash"])
+def a_deleted_mark_is_a_restore(_, held, name):
+    return held.get(name, 0)
+
+
+@mutant("a look-alike is not sent without a person", lambda p: p.misspelt)
+def another_spelling_is_another_effect(*_):
+    pass
+
+
+@mutant("a probe that fails permits no send", lambda p: p.probes and p.rates["probe_fails"] > 0.5)
+def a_suspect_is_probed_only_once(original, record, retried):
+    return original(record, retried) and not record.round.probes.latest
+
+
+@mutant(
+    "a refused request is not sent by an earlier attempt",
+    lambda p: p.blocked and not p.guarded and p.rates["freeze"] > 0.02,
+)
+def a_frozen_attempt_outlives_a_denial(original, *given):
+    original(*given[:-1], False)
+
+
 @mutant("a forgotten send may have had other fields", lambda p: p.picky and not p.window)
 async def any_fields_will_do(*_):
     return False

@@ -88,6 +88,12 @@ class Plan:
     """What else the probe finds: another effect's object, a void one, or a container's id."""
     by_id: bool
     """Progress is read by the object's id, and no webhook comes."""
+    uncopied: bool
+    """Temporal refuses the copy of the marks for a while."""
+    misspelt: bool
+    """The first effect is asked for under another spelling too."""
+    blocked: bool
+    """A block is placed and lifted while an attempt may be frozen."""
     max_resends: int
     concurrency: int
     workers: int
@@ -131,6 +137,9 @@ class Plan:
             witness=proof.choice(["early"] * (2 if may_go_blind else 8) + ["late", "never"]),
             confusion=None,
             by_id=False,
+            uncopied=seed % 30 == 20 and not restore,
+            misspelt=seed % 31 == 7 and seed % 6 != 3 and not (restore or outage),
+            blocked=seed % 31 == 9 and not (restore or outage),
             max_resends=random.choice([0, 1, 1, 3]),
             concurrency=random.choice([1, 8]),
             workers=random.randint(2, 4),

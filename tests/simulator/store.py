@@ -17,8 +17,10 @@ from sqlalchemy.exc import OperationalError
 from onceward.core.model import fold
 from onceward.core.model.effects import type_of
 from onceward.core.model.record import Record
+from onceward.core.protocol.moves import Claim
 from onceward.ledger import Ledger, pruning, rows, schema, stubs
 from onceward.ledger.database import SQLite
+from tests.simulator.plan import CHAOS
 from tests.simulator.program import payment
 
 EPOCH = 1_800_000_000.0
@@ -115,7 +117,7 @@ store = cache(Store)
 class SimulatedLedger(Ledger):
     def __init__(self, world):
         super().__init__(world.store)
-        self.world = world
+        self.world, self.refused = world, False
 
     def _clock(self):
         return self.world.loop.now
@@ -123,6 +125,9 @@ class SimulatedLedger(Ledger):
     def _commit(self, writes, changes):
         results = super()._commit(writes, changes)
         self.world.judge.committed(writes, results)
+        claimed = any(isinstance(each, Claim) for each in results)
+        refused = self.refused and self.world.loop.now < CHAOS / 2
+        self.world.judge.require(not (claimed and refused), "a claim that no copy will cover")
         return results
 
     async def _offload(self, threads, call):

@@ -256,7 +256,7 @@ class Transfer:
         async def answer(it):
             ledger = it.engine.ledger
             ledger.open = lambda: asyncio.sleep(0, ledger)
-            return [await Failures(ledger, None, it.guard.activities).guarded(failed)]
+            return [await Failures(ledger, it.guard.activities).guarded(failed)]
 
         while not (said := await self.world.cluster.attempt(answer, ActivityEnvironment())):
             await asyncio.sleep(1)

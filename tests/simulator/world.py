@@ -3,23 +3,25 @@
 import asyncio
 import contextvars
 import itertools
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property, partial
 from random import Random
+from types import SimpleNamespace
 from unittest.mock import patch
 from uuid import UUID
 
 from msgspec.structs import replace
 
 from onceward import Authority
-from onceward.activities import notices
+from onceward.activities import notices, supervisor
 from onceward.activities.engine import Engine
 from onceward.activities.reconciler import Reconciler
+from onceward.activities.restores import RestoreDetector
 from onceward.activities.routes import Routes
+from onceward.activities.supervisor import Job, supervise
 from onceward.activities.temporal import Activities
-from onceward.activities.vouching import Voucher
 from onceward.core.messages import Perform, Request, outcomes_of, pack
 from onceward.core.model.answers import Match, Ok
 from onceward.core.model.callers import Caller
@@ -33,7 +35,7 @@ from onceward.ledger import Ledger, Needs, controls, witnesses
 from onceward.ledger.batch import Write
 from onceward.service.runtime.intake import Intake
 from tests.simulator import program
-from tests.simulator.cluster import Cluster
+from tests.simulator.cluster import Cluster, Store
 from tests.simulator.judge import Judge
 from tests.simulator.loop import Process, VirtualLoop
 from tests.simulator.person import BY, Person
@@ -64,20 +66,23 @@ class Worker(Process):
         self.guard = world.transfers.guard(self.engine) if world.plan.guarded else None
         self.activities = Activities(self.engine)
         if world.plan.restore or world.seed % 10 == 0:  # Elsewhere it can only be a false alarm.
-            voucher = Voucher(self.engine.ledger, world.cluster.notes, "")
-            world.tasks.append(
-                world.loop.create_task(self._vouch(voucher), context=self.context.copy())
-            )
+            watching = self._watch_for_restores()
+            world.tasks.append(world.loop.create_task(watching, context=self.context.copy()))
 
-    async def _vouch(self, voucher):
-        vouching = asyncio.ensure_future(voucher.run())
-        await asyncio.sleep(CHAOS * 1.5 - self.world.loop.now)
-        vouching.cancel()
+    async def _watch_for_restores(self):
+        ledger = self.engine.ledger
+        detector = RestoreDetector(ledger, Store(self.world.cluster, ledger), "")
+        with detector.guarding():
+            job = Job("marks", detector.sync, 3)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(CHAOS * 1.5 - self.world.loop.now):
+                    await supervise([job], self.engine.health)
+        ledger.marks.uncopied = None
 
     @cached_property
     def intake(self):
         intake = Intake(self.engine, lambda: asyncio.sleep(0, self.world.cluster), "queue")
-        self.world.tasks.append(asyncio.ensure_future(intake.run()))
+        self.world.tasks.append(asyncio.ensure_future(supervise(intake.jobs, self.engine.health)))
         return intake
 
 
@@ -193,6 +198,22 @@ class World:
             if not (told.kind.final or caller.authority or caller.branch):
                 self.promised.add(batch[0].subject.effect_id)
 
+    async def _misspell(self):
+        while not self.record(self.intents[0].subject.effect_id).state:
+            await asyncio.sleep(1)
+        twin, caller = intent_of(self.model(key=0, amount=2), "S"), Caller("twin")
+        for _ in range(3):
+            await self.cluster.attempt(lambda worker: worker.engine.perform(twin, caller))
+            await asyncio.sleep(3)
+
+    async def _block(self):
+        order = (self.store, Order.BLOCK, Target.ALL, "", BY)
+        controls.place(*order)
+        self.cluster.wake()
+        await asyncio.sleep(self.random.choice([4, 8]))
+        controls.lift(*order)
+        self.cluster.wake()
+
     async def _withdraw(self):
         name = f"withdrawal-{next(self.names)}"
         payload, caller = self.random.choice(self.intents).payload, Caller(name, workflow_id=name)
@@ -276,19 +297,21 @@ class World:
 
         def lacking(known):
             return any(
-                at > held.get(name, 0) for name, at in known.items() if name.startswith(MARK)
+                at > max(held.get(name, 0), held.get(marks.FLOOR, 0))
+                for name, at in known.items()
+                if name.startswith(MARK)
             )
 
         if self.seed % 2:  # Every process stops in good order, and others start afterwards.
-            self.cluster.notes.kept = marks.merged(self.cluster.notes.kept, self.store.facts(MARK))
+            self.cluster.log.append(self.store.facts(MARK))
             for index, worker in enumerate(self.workers):
                 worker.dead, self.workers[index] = True, self._worker()
-            return lacking(self.cluster.notes.kept)
+            return lacking(marks.merged(*self.cluster.log))
         steady = not (self.plan.rates["crash"] or self.plan.rates["freeze"])
         if steady and all(lacking(it.engine.ledger.marks.own) for it in self.workers):
             return True
         self.store.epoch = f"server {next(self.names)}"
-        return steady and lacking(self.cluster.notes.kept)
+        return steady and lacking(marks.merged(*self.cluster.log))
 
     async def _until_declared(self):
         """The operator's commands don't ask Temporal, so they wait for a worker."""
@@ -369,6 +392,8 @@ class World:
         requests = self.random.randint(1, 3) + 3 * self.plan.undeclared
         self._at_random(requests * (not self.plan.outage), self._request, CHAOS * 0.8)
         self._at_random(self.random.choice([0, 0, 1]), self._terminate, CHAOS)
+        self._at_random(self.plan.misspelt, self._misspell, CHAOS, 1)
+        self._at_random(self.plan.blocked, self._block, CHAOS / 4)
         self._at_random(self.plan.withdrawals, self._withdraw, CHAOS)
         self._at_random(self.plan.prunings, self._prune, CHAOS * 3)
         self._at_random(24 * self.plan.busy, self.operator.redo, CHAOS * 0.7, 1)
@@ -425,6 +450,8 @@ class World:
         try:
             with (
                 patch("uuid.uuid4", lambda: UUID(int=next(self.names) << 96)),
+                patch.object(marks, "STORED", 2),
+                patch.object(supervisor, "time", SimpleNamespace(time=self.clock)),
                 self.transfers.imitated(),
             ):
                 self.loop.run_until_complete(asyncio.wait_for(self._run(), 1000))

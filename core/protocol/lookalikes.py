@@ -1,0 +1,31 @@
+"""A new effect that may be a known one under another spelling or name waits for a person.
+
+They are never merged, since some ids do differ only in case.
+"""
+
+from onceward.core.model import events, lookalikes
+from onceward.core.model.callers import Caller
+from onceward.core.model.effects import Intent, Route
+from onceward.core.model.record import Record
+from onceward.core.protocol.draft import Draft
+from onceward.core.rules import rule
+
+
+def is_opening(record: Record) -> bool:
+    """Whether a request would open it, and nobody has compared it with others."""
+    fresh = record.renewable or record.state is None
+    return fresh and not (record.resembles or record.distinct)
+
+
+@rule("a look-alike is not sent without a person")
+def compare(draft: Draft, route: Route, intent: Intent, caller: Caller) -> None:
+    record, subject = draft.record, intent.subject
+    if not is_opening(record) or caller.request_id in record.withdrawn:
+        return
+    for candidates in draft.standing.lookalikes.get(subject.effect_id, ()):
+        for other in candidates.values():
+            known = other.state and not other.resembles and other.effect_id != subject.effect_id
+            if known and lookalikes.agree(subject, other.subject, route.effect_type.exact):
+                draft.name(subject, route.destination)
+                draft.emit(events.Resembled(other.subject))
+                return
