@@ -28,8 +28,8 @@ GUARDED = "onceward.guarded"
 ACTIVITIES = (CHECK, PERFORM, RESUME, RECONCILE, STATUS, WITHDRAW)
 WAKE = "onceward.wake"
 
-RERUN, REQUEST = "onceward-rerun", "onceward-request"
-"""Headers of a guarded activity: a `Rerun`, and a name to go by in place of its id."""
+RERUN, REQUEST, ORIGIN = "onceward-rerun", "onceward-request", "onceward-origin"
+"""Headers of a guarded activity: a `Rerun`, a name to go by in place of its id, an `Origin`."""
 RERUN_PREFIX = "onceward.rerun."
 ENDED, WITHDRAWN = "EffectEnded", "EffectWithdrawn"
 """Types of failure. The first ends a rerun, and its cause is the activity's true failure."""
@@ -157,6 +157,15 @@ class Rerun(Struct, frozen=True):
     not_before: float
     """The end of its retry policy's back-off. These times are by Temporal's clock."""
     purpose: Purpose
+
+
+class Origin(Struct, frozen=True, omit_defaults=True):
+    """What only its workflow knows of an activity's past."""
+
+    repeats: float | None = None
+    """It may have run before, at this time or later, in a run or a task that was not kept."""
+    event: int = 0
+    """For a local activity, the event that started its workflow task."""
 
 
 def request_id(run_id: str, name: str) -> str:

@@ -143,6 +143,8 @@ class Onceward(SimplePlugin):
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
         # Not `run_context`, which would make replay tests need a database.
         remote = not worker.config().get("no_remote_activities")
+        if worker not in self._helpers:
+            self._guard.clients[worker.client.namespace] = lambda: worker.client
         if worker in self._helpers or not (remote or self._guard.guards):
             return await next(worker)
         stop, stopped = asyncio.Event(), asyncio.Event()

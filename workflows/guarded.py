@@ -22,7 +22,7 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, FailureError
 
 from onceward.core import messages
-from onceward.core.messages import Failed, Purpose, Rerun, pack
+from onceward.core.messages import Failed, Origin, Purpose, Rerun, pack
 from onceward.core.rules import rule
 from onceward.workflows.handles import RecoveringHandle
 from onceward.workflows.waiting import RETRY, until_done
@@ -74,6 +74,8 @@ class _Outbound(worker.WorkflowOutboundInterceptor):
         name = self._name(input)
         if name:
             input.headers = {**input.headers, messages.REQUEST: _header(name)}
+        if (origin := _origin(input)) != Origin():
+            input.headers = {**input.headers, messages.ORIGIN: _header(origin)}
         call = _Call(self, dataclasses.replace(input), input, name, workflow.time())
         return cast(Handle, RecoveringHandle(start(input), call.recover))
 
@@ -281,6 +283,16 @@ class _Call:
             "cancellation_type": workflow.ActivityCancellationType.TRY_CANCEL,
         }
         return self.outbound.next.start_activity(worker.StartActivityInput(**given))
+
+
+def _origin(input: Start) -> Origin:
+    """No header is checked in a replay, so it may depend on whether this is one."""
+    run, local = workflow.info(), isinstance(input, worker.StartLocalActivityInput)
+    if run.original_execution_run_id not in ("", run.run_id):  # It was reset.
+        return Origin(run.workflow_start_time.timestamp())
+    if local and workflow.unsafe.is_replaying():  # If it runs now, an earlier task began it.
+        return Origin(workflow.time())
+    return Origin(event=run.get_current_history_length()) if local else Origin()
 
 
 def _header(value: object) -> Payload:

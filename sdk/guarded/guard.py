@@ -5,7 +5,7 @@ import math
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import replace
@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 from temporalio import activity, worker
+from temporalio.client import Client
 from temporalio.converter import DataConverter
 from temporalio.exceptions import ApplicationError, CancelledError
 
@@ -33,6 +34,7 @@ from onceward.core.protocol.moves import Told
 from onceward.core.values import MAX_NAME, MAX_PAYLOAD_BYTES, brief
 from onceward.destinations.base import Outbound
 from onceward.destinations.function import id_of
+from onceward.guarded import cutover
 from onceward.guarded.decorator import Once, spec_of
 from onceward.guarded.destination import CALL, Call, Guarded, non_retryable
 from onceward.guarded.signature import Arguments, takes_self
@@ -49,6 +51,8 @@ class Guard(worker.Interceptor):
         self._known_since: dict[str, float] = {}
         self.activities: set[tuple[str, str]] = set()
         """By task queue and name."""
+        self.clients: dict[str, Callable[[], Client]] = {}
+        """By namespace. The SDK gives a sync activity none."""
         self._specs: dict[tuple[str, str], Once] = {}
 
     def adopt(self, queue: str, activities: Iterable[Any], converter: DataConverter) -> None:
@@ -161,7 +165,7 @@ class Guard(worker.Interceptor):
         try:
             await self._engine.serve(activity.info().task_queue)
             if task.purpose is not Purpose.RETRY:
-                older = activity.info().scheduled_time.timestamp() < await self._register(guarded)
+                older = await self._began_before(await self._register(guarded), task)
                 told = await self._engine.give_up(call.intent, call.caller, inherited=older)
             if not (leaving := task.purpose is Purpose.LEAVE):
                 told = await self._perform(guarded, call, task)
@@ -183,7 +187,7 @@ class Guard(worker.Interceptor):
             call.intent,
             call.caller,
             retried=retried,
-            inherited=retried and info.scheduled_time.timestamp() < known_since + spec.cutover,
+            inherited=await self._began_before(known_since + spec.cutover, task),
             attempts=allowed if task.purpose is Purpose.RETRY and task.time_left > 0 else 0,
             route=self._timed(spec, info),
         )
@@ -200,6 +204,12 @@ class Guard(worker.Interceptor):
             if told.outcome.kind.final or call.error or not (brief and told.delay):
                 return told
             await asyncio.sleep(told.delay)
+
+    def _client(self) -> Client:
+        return self.clients[activity.info().namespace]()
+
+    async def _began_before(self, end: float, task: Task) -> bool:
+        return await cutover.began_before(end, task.origin, self._client)
 
     def _timed(self, spec: Once, info: activity.Info) -> Route:
         route, limit = (

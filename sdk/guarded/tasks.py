@@ -18,7 +18,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory, Ca
 
 from onceward.activities.waiting import retry_delay
 from onceward.core import messages
-from onceward.core.messages import Purpose, Rerun
+from onceward.core.messages import Origin, Purpose, Rerun
 from onceward.core.model.states import OutcomeKind
 from onceward.core.protocol.moves import Told
 from onceward.guarded.decorator import RUNNER, Runner, spec_of
@@ -32,6 +32,7 @@ _DEFINITION = "__temporal_activity_definition"
 class Task:
     rerun: Rerun | None = None
     name: str | None = None
+    origin: Origin = dataclasses.field(default_factory=Origin)
     told: Told | None = None
     """Where the guard left the effect."""
     error: Exception | None = None
@@ -139,6 +140,8 @@ class Inbound(worker.ActivityInboundInterceptor):
         TASK.set(task)
         if header := input.headers.get(messages.REQUEST):
             task.name = msgspec.json.decode(header.data, type=str)
+        if header := input.headers.get(messages.ORIGIN):
+            task.origin = msgspec.json.decode(header.data, type=Origin)
         if header := input.headers.get(messages.RERUN):
             task.rerun = msgspec.json.decode(header.data, type=Rerun)
         rerun, direct = task.rerun, spec_of(input.fn) is not None

@@ -47,9 +47,14 @@ class Returns:
             "heartbeat_timeout": timedelta(seconds=3),
             "retry_policy": RetryPolicy(timedelta(seconds=0.1)),
         }
-        return [
-            (await workflow.execute_activity(refund, Refund(it), **options)).id for it in orders
-        ]
+        return [(await self.pay(it, options)).id for it in orders]
+
+    async def pay(self, order, options):
+        if "local" not in order:
+            return await workflow.execute_activity(refund, Refund(order), **options)
+        return await workflow.execute_local_activity(
+            refund, Refund(order), start_to_close_timeout=options["start_to_close_timeout"]
+        )
 
 
 async def main(address, queue):

@@ -4,8 +4,12 @@ import importlib
 import subprocess
 import sys
 import uuid
+from datetime import timedelta
 from pathlib import Path
 
+import pytest
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice.v1 import ResetActivityRequest, ResetWorkflowExecutionRequest
 from temporalio.client import Client
 from temporalio.worker import Replayer
 
@@ -22,19 +26,37 @@ CHANGES = {
 }
 
 
-async def test_runs_cross_the_deploy(tmp_path, temporal_address, sqlite_url, monkeypatch):
+@pytest.fixture
+def payments(tmp_path):
+    (file := tmp_path / "payments").touch()
+    return file
+
+
+@pytest.fixture
+def queue():
+    return uuid.uuid4().hex
+
+
+@pytest.fixture
+def new(tmp_path):
     source = OLD.read_text()
     for before, after in CHANGES.items():
         source = source.replace(before, after)
-    (new := tmp_path / "upgraded.py").write_text(source)
-    (payments := tmp_path / "payments").touch()
-    queue, client = uuid.uuid4().hex, await Client.connect(temporal_address)
+    (file := tmp_path / "upgraded.py").write_text(source)
+    return file
+
+
+@pytest.fixture
+def worker(tmp_path, temporal_address, sqlite_url, payments, queue):
+    env, log = {"PAYMENTS": str(payments), "LEDGER": sqlite_url}, tmp_path / "log"
+    return lambda program: Child([sys.executable, program, temporal_address, queue], log, env)
+
+
+async def test_runs_cross_the_deploy(
+    tmp_path, temporal_address, sqlite_url, monkeypatch, payments, queue, new, worker
+):
+    client = await Client.connect(temporal_address)
     orders = [[f"before{n}", f"slow{n}", f"after{n}"] for n in range(3)]
-
-    def worker(program):
-        env = {"PAYMENTS": str(payments), "LEDGER": sqlite_url}
-        return Child([sys.executable, program, temporal_address, queue], tmp_path / "log", env)
-
     async with worker(OLD) as old:
         runs = [
             await client.start_workflow("Returns", each, id=uuid.uuid4().hex, task_queue=queue)
@@ -54,6 +76,64 @@ async def test_runs_cross_the_deploy(tmp_path, temporal_address, sqlite_url, mon
     replayer = Replayer(workflows=[flow], plugins=[Onceward(sqlite_url)])
     for history in [*histories, *[await run.fetch_history() for run in runs]]:
         await replayer.replay_workflow(history)
+
+
+async def test_an_attempt_of_old_code_that_temporal_does_not_count(
+    temporal_address, payments, queue, new, worker
+):
+    """Each of these is attempt 1 again on the new worker."""
+    client = await Client.connect(temporal_address)
+    service, named = client.workflow_service, {"namespace": client.namespace}
+    orders = {
+        "a local activity that outlasts its task": (["slow-local-1", "second"], 1),
+        "a local activity that dies in its task": (["first", "slow-local-3", "fourth"], 6),
+        "an activity that is reset": (["slow-5", "last"], 10),
+        "a workflow that is reset": (["done"], 10),
+    }
+
+    async def start(name):
+        given, patience = orders[name]
+        return await client.start_workflow(
+            "Returns", given, id=queue + name, task_queue=queue, task_timeout=timedelta(0, patience)
+        )
+
+    async def events(run):
+        return (await run.fetch_history()).events
+
+    async def has_heartbeat():
+        return len(await events(lasting)) > 4
+
+    async def is_retried():
+        [pending] = (await reset.describe()).raw_description.pending_activities
+        return pending.attempt > 1
+
+    lasting, dying, reset, done = orders
+    async with worker(OLD) as old:
+        await (done := await start(done)).result()
+        lasting = await start(lasting)
+        await eventually(has_heartbeat)
+        reset, dying = await start(reset), await start(dying)
+        await eventually(lambda: payments.read_text().count("slow") == 3)
+        await old.kill()
+    await eventually(is_retried)
+    execution = WorkflowExecution(workflow_id=reset.id)
+    await service.reset_activity(ResetActivityRequest(**named, execution=execution, id="1"))
+    await service.reset_workflow_execution(
+        ResetWorkflowExecutionRequest(
+            **named,
+            workflow_execution=WorkflowExecution(workflow_id=done.id),
+            workflow_task_finish_event_id=4,
+            request_id=queue,
+        )
+    )
+    async with worker(new) as upgraded:
+        for name, (given, _) in orders.items():
+            returned = await client.get_workflow_handle(queue + name).result()
+            assert returned == [f"re_{order}" for order in given]
+        await upgraded.kill()
+    assert sorted(payments.read_text().split()) == sorted(
+        it for g, _ in orders.values() for it in g
+    )
 
 
 def test_the_example_pays_once(tmp_path):
