@@ -1,7 +1,6 @@
 """One request on one connection, through aiohttp, which takes a third of httpx's time for it."""
 
 import asyncio
-import ssl
 import urllib.request
 import zlib
 from collections.abc import Callable, Mapping
@@ -13,8 +12,11 @@ import httpx
 from aiohttp.connector import Connection
 from yarl import URL
 
+from onceward.destinations.tls import trusting
+
 MAX_REPLY_BYTES = 8 * 1024 * 1024
 _TOO_LARGE = f"the reply is larger than {MAX_REPLY_BYTES >> 20} MiB"
+tls = cache(trusting)
 _LONGEST_HEADER = 64 * 1024
 _BEFORE_WRITING: ContextVar[Callable[[], None] | None] = ContextVar("before writing", default=None)
 
@@ -135,8 +137,3 @@ def _inflated(body: bytes, encoding: str) -> bytes:
     if not stream.eof:
         raise Stop("the reply is cut short")
     return plain
-
-
-@cache
-def tls(ca_file: str | None) -> ssl.SSLContext:
-    return ssl.create_default_context(cafile=ca_file) if ca_file else httpx.create_ssl_context()

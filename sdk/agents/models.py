@@ -10,6 +10,7 @@ from temporalio.exceptions import ApplicationError
 from onceward.activities.waiting import heartbeating
 from onceward.agents.conversation import DECIDE, Decision, Prompt, ToolCall
 from onceward.core import values
+from onceward.destinations.tls import trusting
 
 
 class Model(Protocol):
@@ -52,7 +53,9 @@ class OpenAIModel:
     async def decide(self, prompt: Prompt) -> Decision:
         body = {"model": self._model, "messages": prompt.messages}
         try:
-            async with httpx.AsyncClient(headers=self._headers, timeout=300) as http:
+            async with httpx.AsyncClient(
+                headers=self._headers, timeout=300, verify=trusting()
+            ) as http:
                 tools = {"tools": prompt.tools} if prompt.tools else {}
                 reply = await http.post(self._url, json={**body, **tools})
         except httpx.HTTPError as error:

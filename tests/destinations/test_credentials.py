@@ -5,6 +5,7 @@ import ssl
 from base64 import b64encode
 from urllib.parse import parse_qsl
 
+import certifi
 import pytest
 import trustme
 
@@ -116,6 +117,29 @@ async def test_a_private_authority(tmp_path):
         assert isinstance(await server.shop(ca_file=file).send(outbound()), Ok)
     with pytest.raises(ConfigError, match="ca_file"):
         server.shop(ca_file=tmp_path / "none.pem")
+
+
+async def test_the_systems_authorities_are_trusted_or_else_certifis(tmp_path, monkeypatch):
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path(file := str(tmp_path / "ca.pem"))
+    for name in ("SSL_CERT_FILE", "SSL_CERT_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(transport, "tls", transport.tls.__wrapped__)
+    monkeypatch.setattr("httpcore2._ssl.CA_FILE_CANDIDATES", [])
+    paths, nowhere, certifis = ssl.get_default_verify_paths(), str(tmp_path / "no"), certifi.where()
+    server = Server([reply({})] * 3)
+    async with await asyncio.start_server(server.handle, "127.0.0.1", 0, ssl=context) as listener:
+        server.url = f"https://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
+        for system, bundled, verdict in [
+            (file, certifis, Ok),
+            (nowhere, file, Ok),
+            (certifis, file, NotSent),
+        ]:
+            stated = paths._replace(openssl_cafile=system, openssl_capath=nowhere)
+            monkeypatch.setattr(ssl, "get_default_verify_paths", lambda stated=stated: stated)
+            monkeypatch.setattr(certifi, "where", lambda bundled=bundled: bundled)
+            assert isinstance(await server.shop().send(outbound()), verdict)
 
 
 async def test_a_proxy_that_refuses_connect_has_sent_nothing(serve, monkeypatch):
