@@ -13,7 +13,7 @@ import json
 import os
 from collections import defaultdict
 
-import httpx
+import httpx2
 
 from onceward import (
     Effect,
@@ -29,7 +29,8 @@ from onceward import (
 
 URL, DOMAIN = os.environ["MAILGUN_URL"], os.environ["MAILGUN_DOMAIN"]
 API_KEY, SIGNING_KEY = os.environ["MAILGUN_API_KEY"], os.environ["MAILGUN_SIGNING_KEY"]
-TLS = httpx.create_ssl_context()
+LARGEST_REPLY = 8 * 1024 * 1024
+TLS = httpx2.create_ssl_context()
 
 
 class Mail(Effect, name="mail.send"):
@@ -63,37 +64,51 @@ def reference_in(event: dict) -> str:
     return str((event.get("user-variables") or {}).get("onceward", ""))
 
 
-def client() -> httpx.AsyncClient:
+def client() -> httpx2.AsyncClient:
     auth = ("api", API_KEY)
-    return httpx.AsyncClient(base_url=URL, auth=auth, verify=TLS, timeout=current().remaining)
+    return httpx2.AsyncClient(base_url=URL, auth=auth, verify=TLS, timeout=current().remaining)
+
+
+async def read(reply: httpx2.Response) -> dict:
+    body = bytearray()
+    async for chunk in reply.aiter_bytes():  # Inflated a piece at a time.
+        body += chunk
+        if len(body) > LARGEST_REPLY:
+            raise ValueError("the reply is too large")
+    return json.loads(body)
 
 
 async def send(mail: Mail, reference: str) -> dict[str, str] | Rejected | NotSent:
     form = {"from": f"no-reply@{DOMAIN}", "to": mail.to, "subject": mail.subject, "text": mail.text}
+    path, stamped = f"/v3/{DOMAIN}/messages", form | {"v:onceward": reference}
     try:
-        async with client() as http:
-            reply = await http.post(f"/v3/{DOMAIN}/messages", data=form | {"v:onceward": reference})
-    except (httpx.ConnectError, httpx.ConnectTimeout):
+        async with client() as http, http.stream("POST", path, data=stamped) as reply:
+            if reply.status_code in (401, 403, 429):
+                return NotSent(f"HTTP {reply.status_code}")
+            if reply.status_code == 400:
+                return Rejected((await read(reply))["message"].replace(API_KEY, "[secret]"))
+            said = await read(reply.raise_for_status())  # Any exception leaves the send in doubt.
+    except (httpx2.ConnectError, httpx2.ConnectTimeout):
         return NotSent("could not connect")
-    if reply.status_code in (401, 403, 429):
-        return NotSent(f"HTTP {reply.status_code}")
-    if reply.status_code == 400:
-        return Rejected(reply.json()["message"])
-    # Events give the id without its brackets. Any exception leaves the send in doubt.
-    return {"id": reply.raise_for_status().json()["id"].strip("<>"), "status": "accepted"}
+    return {"id": said["id"].strip("<>"), "status": "accepted"}  # Events give no brackets.
+
+
+async def get(http: httpx2.AsyncClient, url: httpx2.URL) -> dict:
+    # Only the path of a link is followed, so that the key goes to no other host.
+    async with http.stream("GET", url.raw_path.decode()) as reply:
+        return await read(reply.raise_for_status())
 
 
 async def probe(mail: Mail, reference: str) -> list[dict[str, str]]:
     seen = defaultdict[str, set[str]](set)
-    url = httpx.URL(f"/v3/{DOMAIN}/events", params={"recipient": mail.to, "limit": 300})
+    url = httpx2.URL(f"/v3/{DOMAIN}/events", params={"recipient": mail.to, "limit": 300})
     async with client() as http:
-        # Only the path of a link is followed, so that the key goes to no other host.
-        while (page := (await http.get(url.raw_path.decode())).raise_for_status().json())["items"]:
+        while (page := await get(http, url))["items"]:
             for event in page["items"]:
                 if reference_in(event) == reference:
                     message = event["message"]["headers"]["message-id"]
                     seen[message].add(event.get("severity") or event["event"])
-            url = httpx.URL(page["paging"]["next"])
+            url = httpx2.URL(page["paging"]["next"])
     return [{"id": message, "status": status_of(events)} for message, events in seen.items()]
 
 

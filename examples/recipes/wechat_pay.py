@@ -12,7 +12,7 @@ import os
 import secrets
 from xml.etree import ElementTree
 
-import httpx
+import httpx2
 
 from onceward import (
     Ambiguous,
@@ -28,7 +28,8 @@ from onceward import (
 
 URL, KEY = os.environ["WECHAT_URL"], os.environ["WECHAT_API_KEY"]
 MERCHANT = {"appid": os.environ["WECHAT_APP_ID"], "mch_id": os.environ["WECHAT_MERCHANT_ID"]}
-TLS = httpx.create_ssl_context()
+LARGEST_REPLY = 1024 * 1024
+TLS = httpx2.create_ssl_context()
 TLS.load_cert_chain(os.environ["WECHAT_CERT"])
 
 # Any other code, such as SYSTEMERROR, leaves the refund in doubt.
@@ -49,15 +50,26 @@ def signature(fields: dict[str, str], key: str) -> str:
     return hmac.new(key.encode(), text.encode(), "sha256").hexdigest().upper()
 
 
+async def post(path: str, content: bytes) -> bytes:
+    body = b""
+    async with (
+        httpx2.AsyncClient(verify=TLS, timeout=current().remaining) as http,
+        http.stream("POST", URL + path, content=content) as reply,
+    ):
+        async for chunk in reply.aiter_bytes():  # Inflated a piece at a time.
+            if len(body := body + chunk) > LARGEST_REPLY:
+                raise ValueError("the reply is too large")
+    return body
+
+
 async def call(path: str, **fields: str) -> dict[str, str]:
     """Raises unless the reply is whole and signed, which leaves a send or a probe in doubt."""
     fields |= {**MERCHANT, "nonce_str": secrets.token_hex(16), "sign_type": "HMAC-SHA256"}
     root = ElementTree.Element("xml")
     for name, value in {**fields, "sign": signature(fields, KEY)}.items():
         ElementTree.SubElement(root, name).text = value
-    async with httpx.AsyncClient(verify=TLS, timeout=current().remaining) as http:
-        reply = await http.post(URL + path, content=ElementTree.tostring(root, "utf-8"))
-    said = {it.tag: it.text or "" for it in ElementTree.fromstring(reply.content)}
+    body = await post(path, ElementTree.tostring(root, "utf-8"))
+    said = {it.tag: it.text or "" for it in ElementTree.fromstring(body)}
     if not hmac.compare_digest(said.get("sign", "").encode(), signature(said, KEY).encode()):
         raise ValueError(f"the reply is not signed with our key: {said.get('return_msg')}")
     return said
@@ -72,7 +84,7 @@ async def send(refund: Refund, reference: str) -> dict[str, str] | Rejected | No
             total_fee=str(refund.total_fee),
             refund_fee=str(refund.refund_fee),
         )
-    except (httpx.ConnectError, httpx.ConnectTimeout):
+    except (httpx2.ConnectError, httpx2.ConnectTimeout):
         return NotSent("could not connect")
     if said.get("result_code") == "SUCCESS" and said["out_refund_no"] == reference:
         return {"id": said["refund_id"], "status": "PROCESSING"}  # Accepted, and not yet paid.

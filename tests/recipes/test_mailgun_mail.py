@@ -84,6 +84,10 @@ class TestMailgun(Unkeyed):
     async def test_a_bad_address_fails(self, rig):
         await rig.fails(to="ada")
 
+    async def test_an_oversized_reply_is_not_believed(self, rig):
+        rig.fault(Action.MISREPORT, status=400, body=b'{"message": "no"}' + b" " * 2**23)
+        await rig.happens_once()
+
     async def test_a_rate_limit_is_tried_again(self, rig):
         rig.fault(Action.REFUSE, status=429)
         await rig.happens_once()

@@ -117,6 +117,10 @@ class TestWeChatPay(Keyed):
         rig.fault(Action.MISREPORT, status=200, body=body)
         await rig.happens_once()
 
+    async def test_an_oversized_reply_is_not_believed(self, rig):
+        rig.fault(Action.MISREPORT, status=200, body=refusal("TRADE_OVERDUE") + b" " * 2**21)
+        await rig.happens_once()
+
     async def test_a_replay_is_answered_with_the_first_refund(self, rig):
         rig.fault(Action.LOSE_REPLY)
         rig.proxy.add(Fault(Action.DROP, marker="/refundquery", times=1000))
