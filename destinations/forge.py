@@ -67,8 +67,7 @@ def _stamp(reference: str) -> str:
 
 
 def _fill(template: str, outbound: Outbound) -> str:
-    # The added space keeps a lone placeholder as text, and as empty text if it is unset.
-    return str(templates.fill_body(f" {template}", outbound.fields))[1:]
+    return templates.fill_text(template, outbound.fields)
 
 
 class _Options(DestinationOptions, total=False):
@@ -212,7 +211,7 @@ class _Forge(WireDestination):
             return Match()
         kept = {"id": item["id"], "number": item.get("number"), "url": item.get("html_url")}
         result = {key: value for key, value in kept.items() if value is not None}
-        return Match(str(item["id"]), self._wire.secrets.scrub_json(result))
+        return Match(str(item["id"]), result)
 
 
 class _Issues(_Forge):

@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Any, Unpack
 
 from onceward.core.errors import ConfigError
-from onceward.core.model.answers import Answer, Flaw, Indeterminate, Match, Ok
+from onceward.core.model.answers import Answer, Flaw, Indeterminate, Match
 from onceward.core.model.declaration import DestinationOptions, Duration, Progress, status_word
 from onceward.core.model.effects import Effect, type_of
 from onceward.core.values import dig
@@ -214,11 +214,7 @@ class HttpDestination(WireDestination):
         )
 
     def classify(self, reply: Reply) -> Answer:
-        result = self._wire.secrets.scrub_json(reply.json())
-        answer = self.reader.answer([reply], result, self._wire.reason(reply))
-        if isinstance(answer, Ok) and answer.id and self.reader.id_field.startswith(HEADER):
-            return Ok(self._wire.secrets.scrub(answer.id), result)
-        return answer
+        return self.reader.answer([reply], reply.json(), self._wire.reason(reply))
 
     async def list(self) -> Sequence[Match] | Indeterminate:
         if (lookup := self._sweep) is None:
@@ -230,7 +226,7 @@ class HttpDestination(WireDestination):
                 async for item in self._scan(lookup, self._accounts[pattern], {}):
                     found = self._match(item, lookup, lookup.stamp_on(item))
                     matches[found.id] = found
-            return [*matches.values()]
+            return [*map(self._scrubbed, matches.values())]
 
         return await self._within(self.declaration.probe_timeout, everything())
 
@@ -260,7 +256,7 @@ class HttpDestination(WireDestination):
         known = self._known(outbound) | {"destination_id": outbound.destination_id}
         url = templates.fill_url(account.follow(self._follow_url or ""), known)
         reply = await account.wire.read(("GET", url, {}, b""))
-        result = self._wire.secrets.scrub_json(reply.json())
+        result = reply.json()
         if reply.status >= 400:
             raise ScanFailed(account.wire.reason(reply))
         if (status := dig(result, progress.field)) is None:
@@ -292,4 +288,4 @@ class HttpDestination(WireDestination):
         void = any(it.holds(as_reply(item)) for it in lookup.listing.ignore)
         suspect = self.reader.suspects(item, by_facts=lookup.facts)
         flaw = Flaw.IGNORED if void else Flaw.SUSPECT if suspect else None
-        return Match(found, self._wire.secrets.scrub_json(item), reference, flaw=flaw)
+        return Match(found, item, reference, flaw=flaw)

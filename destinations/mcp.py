@@ -12,6 +12,8 @@ from onceward.core.model.answers import (
     Answer,
     Indeterminate,
     NotSent,
+    Ok,
+    Present,
     Rejected,
     Sighting,
 )
@@ -22,6 +24,7 @@ from onceward.destinations._http import templates
 from onceward.destinations._http.conditions import Rule
 from onceward.destinations._http.replies import Reader
 from onceward.destinations.base import Destination, Outbound
+from onceward.destinations.secrets import Made
 from onceward.destinations.tool_probes import ToolProbe
 from onceward.destinations.tool_results import ToolResult
 from onceward.destinations.upstream import Upstream, UpstreamDown
@@ -140,7 +143,8 @@ class McpDestination(Destination):
             if rule.contains and _quotes(arguments, rule.contains) and any(map(rule.holds, parts)):
                 return Ambiguous(brief(f"{self.tool} may only be quoting its arguments: {result}"))
         kept = result.kept(progress.field if progress else None)
-        return self.reader.answer(parts, kept, f"{self.tool} said: {result}")
+        answer = self.reader.answer(parts, kept, f"{self.tool} said: {result}")
+        return self._scrubbed(answer) if isinstance(answer, Ok) else answer
 
     async def probe(self, outbound: Outbound) -> Sighting:
         if (probe := self._probe) is None:
@@ -152,10 +156,16 @@ class McpDestination(Destination):
         except Exception as error:
             return Indeterminate(self.upstream.explain(error))
         read = ToolResult(result, self.upstream.secrets)
-        return probe.sighting(read, arguments, outbound.reference, self.reader)
+        seen = probe.sighting(read, arguments, outbound.reference, self.reader)
+        if isinstance(seen, Present):
+            return Present(tuple(map(self._scrubbed, seen.matches)), seen.complete)
+        return seen
 
     async def close(self) -> None:
         await self.upstream.close()
+
+    def _scrubbed(self, made: Made) -> Made:
+        return self.upstream.secrets.scrub_object(made, self.declaration.progress)
 
     def _filled(self, template: Mapping[str, Any] | None, outbound: Outbound) -> dict[str, Any]:
         fields = templates.fields_of(outbound, decimals_as_text=self._as_text)

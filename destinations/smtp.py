@@ -3,7 +3,6 @@
 import asyncio
 import re
 import smtplib
-import ssl
 import threading
 import time
 from base64 import b64encode
@@ -24,6 +23,7 @@ from onceward.core.model.declaration import DestinationOptions, Duration, second
 from onceward.core.model.effects import Effect, Role, type_of
 from onceward.destinations.base import Destination, Outbound, check_field
 from onceward.destinations.secrets import Secrets
+from onceward.destinations.tls import trusting
 
 STAMP = "X-Onceward-Reference"
 _ATOM, _LABEL = r"[A-Za-z0-9!#$%&'*+/=?^_`{|}~-]+", r"[A-Za-z0-9-]+"
@@ -92,7 +92,7 @@ class Smtp(Destination):
                 "turn it on, or set allow_plaintext_auth"
             )
         try:
-            self._context = ssl.create_default_context(cafile=ca_file)
+            self._context = trusting(ca_file)
         except OSError:
             raise ConfigError(f"ca_file: can't read PEM certificates from {ca_file}") from None
         self._reply_timeout = seconds("reply_timeout", reply_timeout)
@@ -238,14 +238,16 @@ class Smtp(Destination):
         return head.encode("ascii") + content.as_bytes().removesuffix(b"\r\n") + b"\r\n"
 
     def _refusal(self, code: int, said: bytes | str) -> Answer:
-        reason = self._quote(code, said)
-        return (Rejected if 500 <= code <= 599 and not _ABOUT_US.search(reason) else NotSent)(
-            reason
-        )
+        about_us = _ABOUT_US.search(f"SMTP {code}: {' '.join(_text(said).split())}")
+        final = 500 <= code <= 599 and not about_us
+        return (Rejected if final else NotSent)(self._quote(code, said))
 
     def _quote(self, code: int, said: bytes | str) -> str:
-        text = said.decode(errors="replace") if isinstance(said, bytes) else said
-        return values.brief(f"SMTP {code}: {' '.join(self._secrets.scrub(text).split())}")
+        return values.brief(f"SMTP {code}: {' '.join(self._secrets.scrub(_text(said)).split())}")
+
+
+def _text(said: bytes | str) -> str:
+    return said.decode(errors="replace") if isinstance(said, bytes) else said
 
 
 def _login(username: str | None, password: str | None) -> tuple[str, str] | None:

@@ -12,7 +12,7 @@ from onceward.core.values import dig
 from onceward.destinations._http.auth import Source, bearer
 from onceward.destinations._http.destination import WireDestination
 from onceward.destinations._http.paging import Listing, scan
-from onceward.destinations._http.templates import check_url, fill_body, form_encode, placeholders
+from onceward.destinations._http.templates import check_url, fill_text, form_encode, placeholders
 from onceward.destinations._http.wire import Reply, Request, ScanFailed, Wire, word
 from onceward.destinations.base import Outbound, check_field
 
@@ -108,7 +108,7 @@ class StripeRefunds(WireDestination):
     def _on_behalf(self, outbound: Outbound) -> dict[str, str]:
         if not (account := self._account) or not placeholders(account):
             return {"Stripe-Account": account} if account else {}
-        filled = str(fill_body(f" {account}", {**outbound.fields, "scope": outbound.scope}))
+        filled = fill_text(account, {**outbound.fields, "scope": outbound.scope})
         # Without the header, the refund would be looked for in the platform's own account.
         if len(named := re.findall(r"\bacct_\w+", filled, re.ASCII)) != 1:
             raise ValueError(f"{account} must name one connected account, such as acct_123")

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import Annotated, Any
-from urllib.parse import parse_qsl, quote
+from urllib.parse import quote
 
 import pydantic
 from pydantic import AfterValidator, Field, ValidationError, ValidationInfo
 
 from onceward.core.errors import ConfigError
+from onceward.destinations.secrets import note_variable
 
 # In place of pydantic's wording, which is Python's and not TOML's.
 _WANTED = {
@@ -107,9 +108,15 @@ def _dotted(*path: str) -> str:
     )
 
 
-# `${NAME}` comes from the environment. The validation's context gathers the values to hide.
-# Python's own arguments have no context, and are taken as they are.
+# `${NAME}` comes from the environment, and is a secret. A file is validated with a context: the
+# names that its placeholders may have. Python's own arguments have none, and are taken as they are.
 _VARIABLE = re.compile(r"\$\{(?:([A-Za-z_][A-Za-z0-9_]*)\})?")
+
+
+class WithVariables(str):
+    """A template as it is written, with the value of each `${NAME}` in it."""
+
+    variables: dict[str, str]
 
 
 def _value(name: str | None) -> str:
@@ -117,30 +124,40 @@ def _value(name: str | None) -> str:
         raise ValueError("write an environment variable as ${NAME}")
     if not (value := os.environ.get(name, "").strip()):
         raise ValueError(f"the environment variable {name} is unset or empty; set it")
+    note_variable(value)
     return value
 
 
-def _secret(text: str, info: "ValidationInfo[Any]") -> str:
-    def expand(found: re.Match[str]) -> str:
-        info.context.append(value := _value(found[1]))
-        return value
-
-    return text if info.context is None else _VARIABLE.sub(expand, text)
+def _text(text: str, info: "ValidationInfo[Any]") -> str:
+    return text if info.context is None else _VARIABLE.sub(lambda it: _value(it[1]), text)
 
 
 def _url(text: str, info: "ValidationInfo[Any]") -> str:
     def expand(found: re.Match[str]) -> str:
         value = _value(found[1])
         if "?" in text[: found.start()]:
-            info.context.append(value)
             return quote(value, safe="")
-        info.context.extend(part for _, part in parse_qsl(value.partition("?")[2]))
         # Read as a placeholder, part of the value would be quoted in an error.
         return value.replace("{", "%7B").replace("}", "%7D")
 
     return text if info.context is None else _VARIABLE.sub(expand, text)
 
 
-Expanded = Annotated[str, AfterValidator(_secret)]
+def _template(template: Any, info: "ValidationInfo[Any]") -> Any:
+    """Where `amount` is a field, "${amount}" is a dollar sign and that field."""
+    match template:
+        case str() if info.context is not None:
+            if names := [it for it in _VARIABLE.findall(template) if it and it not in info.context]:
+                template = WithVariables(template)
+                template.variables = {name: _value(name) for name in names}
+        case dict():
+            return {key: _template(part, info) for key, part in template.items()}
+        case list():
+            return [_template(part, info) for part in template]
+    return template
+
+
+Expanded = Annotated[str, AfterValidator(_text)]
 Url = Annotated[str, AfterValidator(_url)]
+Templated = AfterValidator(_template)
 Statuses = Annotated[list[int], shaped("a list of HTTP statuses, such as [401, 422]")]

@@ -1,7 +1,7 @@
 """What the result of a tool that only reads shows of one reference."""
 
 import re
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import model_validator
 
@@ -12,13 +12,13 @@ from onceward.destinations._http.conditions import Condition
 from onceward.destinations._http.paging import sign_of_more
 from onceward.destinations._http.replies import Reader, as_reply
 from onceward.destinations._http.templates import flattened, id_at, placeholders
-from onceward.destinations.tables import Mistake, Table, optional, required
+from onceward.destinations.tables import Mistake, Table, Templated, optional, required
 from onceward.destinations.tool_results import Block, ToolResult
 
 
 class ToolProbe(Table):
     tool: str = required("A tool that shows what the other has made.")
-    arguments: dict[str, Any] = optional("A template for its arguments.")
+    arguments: Annotated[dict[str, Any], Templated] = optional("A template for its arguments.")
     items: str = optional('The path of a list in its result, or "." if that is the list.')
     next_page: Literal["none"] = optional("Says that the list is always whole.")
     has_more: str = optional("The path of a flag that is false when the list is whole.")

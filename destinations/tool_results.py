@@ -43,17 +43,20 @@ class ToolResult:
         # The structure of a tool that returns text is only that text again.
         if structure not in (None, {"result": "\n".join(texts)}):
             given = [structure, *_not_in(structure, given)]
-        self.blocks = [Block(secrets.scrub_json(it)) for it in given or [""]]
-        self.text, self.is_error = secrets.scrub("\n".join(map(_cut, texts))), result.is_error
+        self.blocks = [Block(it) for it in given or [""]]
+        self.text, self.is_error = "\n".join(map(_cut, texts)), result.is_error
+        self._shown = secrets.scrub("\n".join(texts), _KEPT_TEXT)
+        self._secrets = secrets
 
     def __str__(self) -> str:
-        return self.text or str(self.blocks[0].layers[0])
+        """Its beginning, without secrets."""
+        return self._shown or self._secrets.scrub(str(self.blocks[0].layers[0]), _KEPT_TEXT)
 
     def kept(self, needed: str | None) -> Any:
         """What the ledger stores: JSON if there is any, and best what has the `needed` path."""
         layers = [it for block in self.blocks if block.is_json for it in block.layers]
         fitting = [it for it in layers if needed and dig_all(it, needed)]
-        return next(iter(fitting or layers), {"text": self.text[:_KEPT_TEXT]})
+        return next(iter(fitting or layers), {"text": self._shown})
 
     def parts(self, rules: Sequence[Rule]) -> list[Reply]:
         added = {"text": self.text, "is_error": self.is_error, "isError": self.is_error}

@@ -13,9 +13,11 @@ import anyio
 
 from onceward.core.errors import ConfigError, OncewardError
 from onceward.core.values import brief
+from onceward.destinations import upstream_logs
 from onceward.destinations._http.auth import Auth, credentials
 from onceward.destinations._http.wire import NoCredentials, Reply
 from onceward.destinations.secrets import Secrets
+from onceward.destinations.tls import trusting
 
 if TYPE_CHECKING:
     import httpx2
@@ -62,7 +64,6 @@ class Upstream:
         auth: Auth | None = None,
         passed: Sequence[str] = (),
         timeout: float = 60,
-        secrets: Sequence[str] = (),
     ) -> None:
         if bool(command) == bool(url):
             raise ConfigError("command: give either a command or a url")
@@ -72,8 +73,8 @@ class Upstream:
         self._command, self._env, self._cwd = command, dict(env or {}), cwd
         self._url, self._headers = url, dict(headers or {})
         self._auth = credentials(auth, None)
-        self.secrets = Secrets(secrets)
-        self.secrets.keep(self._auth.secrets if self._auth else (), self._headers)
+        self.secrets = Secrets()
+        self.secrets.keep(self._auth.secrets if self._auth else (), self._headers | self._env)
         self._current: _Connection | None = None
         self._holders: set[asyncio.Task[None]] = set()
 
@@ -210,12 +211,17 @@ class Upstream:
         from mcp import StdioServerParameters, stdio_client
         from mcp.client.streamable_http import streamable_http_client
 
+        upstream_logs.filter_sdk()
         if self._url:
             hooks: dict[str, Any] = {"request": [self._sign], "response": [self._heed]}
             async with (
                 # The SDK would follow a 307 by posting the call a second time.
                 httpx2.AsyncClient(
-                    headers=self._headers, timeout=None, max_redirects=0, event_hooks=hooks
+                    headers=self._headers,
+                    timeout=None,
+                    max_redirects=0,
+                    event_hooks=hooks,
+                    verify=trusting(),
                 ) as http,
                 streamable_http_client(
                     self._url,
@@ -231,8 +237,9 @@ class Upstream:
             server = StdioServerParameters(
                 command=program, args=arguments, env=self._env, cwd=self._cwd
             )
-            async with stdio_client(server) as streams:
-                yield streams
+            with upstream_logs.standard_error(self.secrets) as errors:
+                async with stdio_client(server, errors) as streams:
+                    yield streams
 
     async def _sign(self, request: "httpx2.Request") -> None:
         if self._auth is None:

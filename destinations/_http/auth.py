@@ -35,7 +35,7 @@ class Auth(Table):
     token_url: Url = optional("For oauth2: where tokens are issued.")
     client_id: Expanded = optional("For oauth2.")
     client_secret: Expanded = optional("For oauth2.")
-    scope: str = optional("For oauth2: the scopes to ask for, separated by spaces.")
+    scope: Expanded = optional("For oauth2: the scopes to ask for, separated by spaces.")
     client_in: Literal["header", "body"] = optional("For oauth2: where the id and secret go.")
     header: str = optional("For oauth2: a header that takes the bare token, not Authorization.")
 

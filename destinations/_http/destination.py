@@ -11,12 +11,14 @@ from onceward.core.model.answers import (
     Indeterminate,
     Match,
     NotSent,
+    Ok,
     Present,
     Rejected,
     Sighting,
 )
 from onceward.destinations._http.wire import Reply, Request, ScanFailed, Wire
 from onceward.destinations.base import Destination, Outbound
+from onceward.destinations.secrets import Made
 
 T = TypeVar("T")
 
@@ -57,15 +59,20 @@ class WireDestination(Destination):
         reply = await self._obstacle(outbound) or await self._wire_for(outbound).send(
             outbound, *request
         )
-        return self.classify(reply) if isinstance(reply, Reply) else reply
+        answer = self.classify(reply) if isinstance(reply, Reply) else reply
+        return self._scrubbed(answer) if isinstance(answer, Ok) else answer
 
     async def probe(self, outbound: Outbound) -> Sighting:
         matches: dict[str, Match] = {}
         doubt = await self._within(outbound.remaining, self._find(outbound, matches))
-        return Present((*matches.values(),), complete=not doubt) if matches else doubt or Absent()
+        found = tuple(map(self._scrubbed, matches.values()))
+        return Present(found, complete=not doubt) if found else doubt or Absent()
 
     async def close(self) -> None:
         await self._wire.close()
+
+    def _scrubbed(self, made: Made) -> Made:
+        return self._wire.secrets.scrub_object(made, self.declaration.progress)
 
     async def _within(self, allowed: float, scanning: Awaitable[T]) -> T | Indeterminate:
         try:

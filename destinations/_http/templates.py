@@ -10,14 +10,19 @@ from urllib.parse import quote, urlencode, urlsplit
 from onceward.core import values
 from onceward.core.errors import ConfigError
 from onceward.destinations.base import Outbound
+from onceward.destinations.tables import WithVariables
 
 BUILT_IN = frozenset({"reference", "scope", "effect_id"})
 _PLACEHOLDER = re.compile(r"\{([^{}\s\"]+)\}")
+_PLACEHOLDER_OR_VARIABLE = re.compile(rf"(\$?){_PLACEHOLDER.pattern}")
 _MISSING = object()
 
 
 def placeholders(template: object) -> set[str]:
     match template:
+        case WithVariables():
+            found = _PLACEHOLDER_OR_VARIABLE.findall(template)
+            return {name for sign, name in found if not (sign and name in template.variables)}
         case str():
             return set(_PLACEHOLDER.findall(template))
         case Mapping():
@@ -79,13 +84,26 @@ def fill_url(template: str, known: Mapping[str, object]) -> str:
     return _PLACEHOLDER.sub(escape, template)
 
 
+def fill_text(template: str, known: Mapping[str, object]) -> str:
+    """In one pass, so that neither a field's value nor a variable's is read as a template."""
+    variables = template.variables if isinstance(template, WithVariables) else {}
+
+    def fill(found: re.Match[str]) -> str:
+        sign, name = found.groups()
+        if sign and name in variables:
+            return variables[name]
+        return sign + as_text(known.get(name, ""))
+
+    return _PLACEHOLDER_OR_VARIABLE.sub(fill, template)
+
+
 def fill_body(template: Any, known: Mapping[str, object]) -> Any:
     """A string that is one placeholder takes the field's own type, or is left out if unset."""
     match template:
         case str() if whole := _PLACEHOLDER.fullmatch(template):
             return known.get(whole[1], _MISSING)
         case str():
-            return _PLACEHOLDER.sub(lambda found: as_text(known.get(found[1], "")), template)
+            return fill_text(template, known)
         case Mapping():
             filled = {key: fill_body(part, known) for key, part in template.items()}
             return {key: value for key, value in filled.items() if value is not _MISSING}

@@ -170,7 +170,7 @@ class Wire:
 
     def reason(self, reply: Reply) -> str:
         """The status and the provider's own words, without our credentials."""
-        said = self.secrets.scrub(reply.body[:20_000].decode(errors="replace"))
+        said = self.secrets.scrub(reply.body.decode(errors="replace"), 20_000)
         return values.brief(f"HTTP {reply.status}: {' '.join(said.split())}".rstrip(": "))
 
     async def close(self) -> None:
@@ -193,7 +193,7 @@ class Wire:
             self._credentials.refused()
         if self._watched and (seen := WATCHED.get()) is not None:
             asked = f"{request[0]} {request[1]} {request[3].decode(errors='replace')}"
-            seen.append(f"request: {self.secrets.scrub(asked)[:1000]}\nreply: {self.reason(reply)}")
+            seen.append(f"request: {self.secrets.scrub(asked, 1000)}\nreply: {self.reason(reply)}")
         return reply
 
     def _explain(self, error: Exception) -> str:

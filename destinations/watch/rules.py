@@ -15,7 +15,7 @@ from onceward.core.model.answers import Ambiguous, Answer, HttpRequest, NotSent,
 from onceward.core.model.declaration import Declaration
 from onceward.core.rules import rule
 from onceward.destinations.base import Outbound
-from onceward.destinations.secrets import public_path
+from onceward.destinations.secrets import public_path, without_variables
 
 _READS = ("GET", "HEAD", "OPTIONS")
 _GRANT = re.compile("client_credentials|refresh_token|authorization_code|password|urn:.+")
@@ -58,6 +58,11 @@ class Request:
         return self.status is not None and 400 <= self.status < 500
 
     @property
+    def accepted(self) -> bool:
+        """A form is accepted with a 302 or a 303. Other redirects ask for the request again."""
+        return self.status is not None and (self.status < 300 or self.status in (302, 303))
+
+    @property
     def in_doubt(self) -> bool:
         unsure = self.status is None or self.status >= 500 or self.status == 408
         return self.ended is not None and unsure
@@ -67,7 +72,7 @@ class Request:
         return same_url and self.digest is not None and self.digest == other.digest
 
     def __str__(self) -> str:
-        return f"{self.method} {self.host}{public_path(self.path)}"
+        return f"{self.method} {without_variables(self.host)}{public_path(self.path)}"
 
 
 class Watch:
@@ -127,8 +132,10 @@ class Watch:
             # Once the send is over, other writes to that path may be the application's own.
             in_doubt = earlier.in_doubt and (same or self._answer is None)
             # A caller that timed out may leave its first request waiting in a thread. And a loop
-            # around several requests begins again with the first when a later one fails.
-            again = same and (earlier.ended is None or self._failed_since(earlier))
+            # begins again when it can't parse a reply, or when a later request fails.
+            again = same and (
+                earlier.ended is None or earlier.accepted or self._failed_since(earlier)
+            )
             if in_doubt or again:
                 self.stopped = earlier
                 request.failed(left=False)
@@ -209,7 +216,7 @@ class Watch:
         return tuple(
             HttpRequest(
                 each.method,
-                each.host,
+                without_variables(each.host),
                 public_path(each.path),
                 round(each.began - self._began, 3),
                 round((each.ended or now) - each.began, 3),

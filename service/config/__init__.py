@@ -105,10 +105,20 @@ def _config(document: dict[str, Any], folder: Path) -> Config:
     with within():
         file = File.model_validate(document)
     upstreams = {name: upstream_of(name, it, folder) for name, it in file.upstreams.items()}
+    targets: dict[type[Effect], str] = {}
+    for name, table in file.effects.items():
+        with within("effects", name):
+            effect = effect_table(name, table)
+            model, target = effect.build(name), effect.destination
+            if target not in file.destinations:
+                problem = f"there is no destination {target}; {suggest(target, file.destinations)}"
+                raise Mistake("destination", problem)
+        targets[model] = target
     destinations: dict[str, Destination] = {}
     webhooks: dict[str, Webhook] = {}
     for name, table in file.destinations.items():
-        destination, webhook = destination_of(name, table, upstreams)
+        fields = {it for model, to in targets.items() if to == name for it in type_of(model).roles}
+        destination, webhook = destination_of(name, table, upstreams, fields)
         webhooks |= {name: webhook} if webhook else {}
         with within("destinations", name):
             if destination in destinations.values():
@@ -117,13 +127,7 @@ def _config(document: dict[str, Any], folder: Path) -> Config:
     if not (file.effects or upstreams):
         raise ConfigError('effects: none is declared; add a table like [effects."order.create"]')
     routes: dict[type[Effect], Destination] = {}
-    for name, table in file.effects.items():
-        with within("effects", name):
-            effect = effect_table(name, table)
-            model, target = effect.build(name), effect.destination
-            if target not in destinations:
-                problem = f"there is no destination {target}; {suggest(target, destinations)}"
-                raise Mistake("destination", problem)
+    for model, target in targets.items():
         with within("destinations", target):
             Routes({model: destinations[target]})
         routes[model] = destinations[target]

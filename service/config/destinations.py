@@ -1,7 +1,7 @@
 """`[destinations.NAME]`: a model for each kind. Each key goes to the argument of the same name."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,6 +13,7 @@ from onceward.destinations import forge
 from onceward.destinations._http.accounts import ScopeTable
 from onceward.destinations._http.auth import Auth
 from onceward.destinations._http.conditions import Condition, Rule
+from onceward.destinations._http.templates import BUILT_IN
 from onceward.destinations.http import PAGING_FORMS, Decimals, Encoding
 from onceward.destinations.mcp import McpDestination
 from onceward.destinations.smtp import Smtp, Tls
@@ -22,6 +23,7 @@ from onceward.destinations.tables import (
     Mistake,
     Statuses,
     Table,
+    Templated,
     Url,
     optional,
     required,
@@ -53,7 +55,8 @@ def _key_life(value: object) -> float:
 
 
 KeyLife = Annotated[float, PlainValidator(_key_life, json_schema_input_type=str | float)]
-Body = Annotated[dict[str, Any], AfterValidator(_storable)]
+Body = Annotated[dict[str, Any], AfterValidator(_storable), Templated]
+Text = Annotated[str, Templated]
 Labels = Annotated[list[str | int], shaped("a list of labels")]
 Secrets = Annotated[list[Expanded], shaped('a list such as ["${TOKEN}"]')]
 Window = Annotated[
@@ -130,7 +133,9 @@ class HttpTable(OptionsTable):
     wrap: str = optional("A path under which the body is put.")
     reference_field: str = optional("The path at which the reference is added, after wrapping.")
     reference_header: str = optional("A header that carries the reference.")
-    secrets: Secrets = optional("More values to hide in stored replies.")
+    secrets: Secrets = optional(
+        "More credentials to hide, such as one that is written in the file."
+    )
     replies: list[Rule] = optional("What replies prove, tried in order before the statuses.")
     ok: Statuses = optional("It happened.")
     rejected: Statuses = optional("Nothing happened, and trying again is useless.")
@@ -179,12 +184,12 @@ class ForgeTable(OptionsTable):
     token: Expanded = required("A token that may read and write issues.")
     url: Url = optional("The API's root. Gitea needs it.")
     author: str = optional("The login that the token writes as.")
-    body: str = optional("A template over the effect's fields.")
+    body: Text = optional("A template over the effect's fields.")
 
 
 class IssuesTable(ForgeTable):
     kind: Literal["github-issues", "gitea-issues"] = required("Issues on GitHub or Gitea.")
-    title: str = optional("A template over the effect's fields.")
+    title: Text = optional("A template over the effect's fields.")
     labels: Labels = optional("Names on GitHub, and ids on Gitea.")
 
 
@@ -248,22 +253,23 @@ _KINDS: dict[str, tuple[type[AnyKind], Callable[..., Destination]]] = {
 
 def upstream_of(name: str, table: dict[str, Any], folder: Path) -> Upstream:
     with within("upstreams", name):
-        hidden: list[str] = []
-        options = UpstreamTable.model_validate(table, context=hidden).written()
-        return Upstream(name, cwd=folder, secrets=hidden, passed=options.pop("pass", ()), **options)
+        options = UpstreamTable.model_validate(table, context=()).written()
+        return Upstream(name, cwd=folder, passed=options.pop("pass", ()), **options)
 
 
 def destination_of(
-    name: str, table: dict[str, Any], upstreams: Mapping[str, Upstream]
+    name: str,
+    table: dict[str, Any],
+    upstreams: Mapping[str, Upstream],
+    fields: Collection[str] = (),
 ) -> tuple[Destination, Webhook | None]:
+    """`fields` are those of the effects that go there."""
     with within("destinations", name):
         if (kind := str(table.get("kind"))) not in _KINDS:
             problem = "must be" if "kind" in table else "is missing; add it as"
             raise Mistake("kind", problem + " or".join(f' "{kind}"' for kind in _KINDS))
-        (model, build), hidden = _KINDS[kind], list[str]()
-        options = model.model_validate(table, context=hidden).written()
-        if model is HttpTable:
-            options["secrets"] = [*options.get("secrets", ()), *hidden]
+        model, build = _KINDS[kind]
+        options = model.model_validate(table, context={*fields, *BUILT_IN}).written()
         if model is McpTable:
             if (wanted := options["upstream"]) not in upstreams:
                 raise Mistake(

@@ -92,11 +92,12 @@ async def test_what_is_safe_to_repeat_is_repeated(provider, call):
         await retrying(lambda: call("/pay"))()
         await asyncio.gather(call("/line", {"n": 1}), call("/line", {"n": 2}))
         await asyncio.gather(call("/line?to=a"), call("/line?to=b"))
-        await call("/line", {"n": 1})
+        await call("/line", {"n": 3})
+        await call("/a/search?q=1")
 
     answer, seen = await send(function, harmless=["*/search"])
     assert isinstance(answer, Ok)
-    assert provider.counts() == {"token": 1, "a/search": 2, "pay": 1, "line": 5}
+    assert provider.counts() == {"token": 1, "a/search": 3, "pay": 1, "line": 5}
     assert seen[6:8] == [("POST", "/pay", 429), ("POST", "/pay", 200)]
 
 
@@ -150,6 +151,30 @@ async def test_a_loop_around_a_charge_and_its_receipt_charges_once(provider, cal
         await call("/receipt", None, "GET")
 
     assert (type((await send(retrying(charge)))[0]), provider.counts()) == (Ambiguous, {"pay": 1})
+
+
+@pytest.mark.parametrize(
+    ("window", "keys", "sent"), [(None, "aa", 1), ("1h", "ab", 1), ("1h", "aa", 2)]
+)
+async def test_a_loop_around_a_parse_error_pays_once(provider, call, window, keys, sent):
+    provider.honours_keys = bool(window)
+
+    async def function():
+        for key in keys:
+            with suppress(Exception):
+                await call("/pay", headers={"Idempotency-Key": key})
+                raise ValueError("can't parse the reply")
+
+    answer, _ = await send(function, key_window=window)
+    assert (len(provider.requests), provider.counts()) == (sent, {"pay": 1})
+    assert answer == Ok() if sent == 2 else "got 200, and its retry was stopped" in answer.reason
+
+
+@pytest.mark.parametrize(("status", "sent"), [(303, 1), (307, 2)])
+async def test_only_a_redirect_that_asks_for_it_gets_a_repeat(provider, status, sent):
+    provider.script["/pay"] = [status]
+    await send(lambda: asyncio.to_thread(lambda: [httpx.post(f"{provider.url}/pay") for _ in "12"]))
+    assert len(provider.requests) == sent
 
 
 async def test_a_body_that_only_mentions_a_grant_is_a_write(provider, call):
@@ -356,7 +381,7 @@ async def test_beside_respx_and_responses(provider):
         async with httpx.AsyncClient() as client:
             return [
                 it.json()["id"]
-                for it in (await client.post(url), httpx.post(url), requests.post(url))
+                for it in (await client.post(url), httpx.post(url, json=BODY), requests.post(url))
             ]
 
     for _ in range(2):
