@@ -36,9 +36,11 @@ def console(
     host: Host = "127.0.0.1",
 ) -> None:
     """Open a ledger in the console, with no API and no worker."""
-    home = lazy.Settings.from_environment().home
+    settings = lazy.Settings.from_environment(ledger, config)
     out.print(plain(f"http://{host}:{port}/console/  (`onceward token --operator` signs you in)"))
-    operate(ledger, lambda operator: lazy.server.console_only(operator, home, host, port), config)
+    operate(
+        settings.ledger, lambda it: lazy.server.console_only(it, settings.home, host, port), config
+    )
 
 
 @app.command()
@@ -53,9 +55,11 @@ def mcp(
     config: ConfigFile = DEFAULT_CONFIG,
 ) -> None:
     """Serve effects and passed tools over MCP, on standard input and output, with a worker."""
-    run(lazy.serving.on_stdio(_node(config), scope, bound(bind), types or (), wait))
+    # A client starts this in any folder that it likes.
+    run(lazy.serving.on_stdio(_node(config, beside=True), scope, bound(bind), types or (), wait))
 
 
-def _node(file: Path) -> "lazy.node.Node":
+def _node(file: Path, *, beside: bool = False) -> "lazy.node.Node":
     lazy.logs.configure()
-    return lazy.node.Node(lazy.config.load(file), lazy.Settings.from_environment())
+    loaded = lazy.config.load(file)
+    return lazy.node.Node(loaded, lazy.Settings.from_environment(config=file, beside=beside))

@@ -26,7 +26,7 @@ def init(
     """Create the ledger, and a starter configuration for the reference destination."""
     if mcp != bool(command):
         raise ConfigError("write it as `onceward init --mcp -- COMMAND [ARGUMENT]...`")
-    settings = lazy.Settings.from_environment()
+    settings = lazy.Settings.from_environment(config=config, beside=mcp)
 
     async def create() -> None:
         settings.home.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -126,7 +126,7 @@ def verify(
         typer.confirm("Send them?", abort=True, err=True)
 
     async def observe() -> list["lazy.verification.Observation"]:
-        witnessed = lazy.Ledger(lazy.Settings.from_environment(ledger).ledger)
+        witnessed = lazy.Ledger(lazy.Settings.from_environment(ledger, config).ledger)
         try:
             return await lazy.verification.verify(target, effects, patience, scope, witnessed)
         finally:
@@ -152,7 +152,7 @@ def doctor(
     """Check the configuration, the ledger, Temporal and the workers."""
 
     async def collect() -> list["lazy.verification.Observation"]:
-        settings = lazy.Settings.from_environment(ledger)
+        settings = lazy.Settings.from_environment(ledger, config)
         checks = lazy.doctor.examine(config, settings, None if every else 10_000)
         return [each async for each in checks]
 

@@ -12,6 +12,7 @@ from onceward.core import values
 from onceward.core.errors import ConfigError, InvalidEffect, LedgerUnavailable
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import EffectType
+from onceward.service.mcp.binding import Binding
 from onceward.service.runtime.node import Node
 
 
@@ -20,6 +21,7 @@ class Conversation:
         self, node: Node, scope: str, bind: Mapping[str, str], named: Collection[str]
     ) -> None:
         self._node, self.tools = node, dict[str, EffectTool]()
+        self.binding = Binding(bind)
         declared = [node.routes[name].effect_type for name in named] or [
             # Unbound, it could act on what the binding is there to keep it from.
             route.effect_type

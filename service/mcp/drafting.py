@@ -8,6 +8,7 @@ from typing import Any
 from mcp import types
 
 from onceward.destinations.upstream import Upstream
+from onceward.service.mcp.binding import kinds_of
 
 _KINDS = {"number": "decimal"} | {
     it: it for it in ("string", "integer", "boolean", "object", "array")
@@ -59,10 +60,7 @@ arguments = {_toml({field: f"{{{field}}}" for field in fields})}
 
 
 def _kind(schema: Any) -> str:
-    options = [schema, *schema.get("anyOf", ())] if isinstance(schema, dict) else []
-    named = [it.get("type", "object" * ("$ref" in it)) for it in options]
-    kinds = [kind for each in named for kind in (each if isinstance(each, list) else [each])]
-    return next((_KINDS[kind] for kind in kinds if kind in _KINDS), "string")
+    return next((_KINDS[kind] for kind in kinds_of(schema) if kind in _KINDS), "string")
 
 
 def _key(name: str) -> str:

@@ -1,4 +1,4 @@
-"""What goes through to upstreams as it is: the passed tools, resources and prompts."""
+"""What goes through to upstreams unguarded: the passed tools, resources and prompts."""
 
 import asyncio
 import logging
@@ -13,9 +13,11 @@ from pydantic import BaseModel
 
 from onceward.core.errors import ConfigError
 from onceward.destinations.mcp import McpDestination
+from onceward.destinations.secrets import Secrets
 from onceward.destinations.tables import suggest
 from onceward.destinations.upstream import MAX_REPLY, Upstream, UpstreamDown, listed
 from onceward.service.config import Config
+from onceward.service.mcp.binding import Binding
 
 log = logging.getLogger("onceward.upstream")
 T = TypeVar("T")
@@ -76,19 +78,23 @@ class Passage:
         for upstream in self.upstreams:
             await upstream.close()
 
-    async def call(self, name: str, arguments: dict[str, Any] | None) -> types.CallToolResult:
+    async def call(
+        self, name: str, arguments: dict[str, Any] | None, binding: Binding
+    ) -> types.CallToolResult:
         try:
             if name not in self.tools:
                 await self.catch_up()
             if name not in self.tools:
                 raise _Unanswered(f"Nothing was done: the server of {name} can't be used now.")
-            return await _ask(self.tools[name][0], lambda it: it.session.call_tool(name, arguments))
+            upstream, tool = self.tools[name]
+            filled = binding.filled(arguments, tool.input_schema)
+            return await _ask(upstream, lambda it: it.session.call_tool(name, filled))
         except _Unanswered as error:
             return types.CallToolResult(
                 content=[types.TextContent(type="text", text=error.message)], is_error=True
             )
 
-    def handlers(self) -> dict[str, Any]:
+    def handlers(self, binding_of: Callable[[Any], Binding]) -> dict[str, Any]:
         """Only for what some upstream offers. Each page of a list is fetched, and given as one."""
 
         def listing(kind: str, what: str, result: Any) -> Any:
@@ -100,13 +106,13 @@ class Passage:
 
             return handle
 
-        def fetching(kind: str, fetch: Callable[[Client, Any], Awaitable[Any]]) -> Any:
-            async def handle(_: object, asked: Any) -> Any:
-                *others, last = self._offering[kind]
+        def fetching(kind: str, fetch: Callable[[Client, Any, Binding], Awaitable[Any]]) -> Any:
+            async def handle(context: object, asked: Any) -> Any:
+                (*others, last), binding = self._offering[kind], binding_of(context)
                 for upstream in others:
                     with suppress(MCPError):
-                        return await _ask(upstream, lambda it: fetch(it, asked))
-                return await _ask(last, lambda it: fetch(it, asked))
+                        return await _ask(upstream, lambda it: fetch(it, asked, binding))
+                return await _ask(last, lambda it: fetch(it, asked, binding))
 
             return handle
 
@@ -117,14 +123,12 @@ class Passage:
                     "resources", "resource_templates", types.ListResourceTemplatesResult
                 ),
                 "on_read_resource": fetching(
-                    "resources", lambda it, asked: it.read_resource(asked.uri)
+                    "resources", lambda it, asked, _: it.read_resource(asked.uri)
                 ),
             },
             "prompts": {
                 "on_list_prompts": listing("prompts", "prompts", types.ListPromptsResult),
-                "on_get_prompt": fetching(
-                    "prompts", lambda it, asked: it.get_prompt(asked.name, asked.arguments)
-                ),
+                "on_get_prompt": fetching("prompts", _prompt),
             },
         }
         return {
@@ -135,13 +139,21 @@ class Passage:
         }
 
 
+async def _prompt(
+    client: Client, asked: types.GetPromptRequestParams, binding: Binding
+) -> types.GetPromptResult:
+    prompts = await listed(client, "prompts") if binding else []
+    names = [each.name for it in prompts if it.name == asked.name for each in it.arguments or ()]
+    return await client.get_prompt(asked.name, binding.filled(asked.arguments, {"required": names}))
+
+
 class _Unanswered(MCPError):
     def __init__(self, message: str) -> None:
         super().__init__(types.INTERNAL_ERROR, message)
 
 
 async def _ask(upstream: Upstream, ask: Callable[[Client], Awaitable[T]]) -> T:
-    """The upstream's own errors are raised as they came."""
+    """The upstream's own errors are raised as they came, but for its secrets."""
     try:
         async with asyncio.timeout(upstream.timeout), upstream.connected() as client:
             answer = await ask(client)
@@ -151,11 +163,26 @@ async def _ask(upstream: Upstream, ask: Callable[[Client], Awaitable[T]]) -> T:
         # Not by its code, which servers also use for errors of their own.
         lost = isinstance(error, ConnectionClosedError | SessionNotFoundError)
         if isinstance(error, MCPError) and not lost:
-            raise
+            said, data = upstream.secrets.scrub_json([error.error.message, error.error.data])
+            raise MCPError(error.error.code, said, data) from None
         raise _Unanswered(f"{upstream.name} gave no answer ({upstream.explain(error)}).") from None
     if isinstance(answer, BaseModel) and len(answer.model_dump_json()) > MAX_REPLY:
         raise _Unanswered(f"The answer is larger than {MAX_REPLY >> 20} MiB. Ask for less.")
+    _scrub(answer, upstream.secrets)
     return answer
+
+
+def _scrub(part: object, secrets: Secrets) -> None:
+    """Only what is there to be read. A name or a URI must work when it comes back."""
+    if isinstance(part, list):
+        for each in part:
+            _scrub(each, secrets)
+    elif isinstance(part, BaseModel):
+        for name, value in part:
+            if value and name in ("text", "description", "structured_content", "meta"):
+                setattr(part, name, secrets.scrub_json(value))
+            else:
+                _scrub(value, secrets)
 
 
 def _check(

@@ -14,6 +14,7 @@ from mcp import types
 from mcp.server import Server, ServerRequestContext
 from mcp.server.stdio import stdio_server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+from mcp.server.transport_security import TransportSecurityMiddleware, TransportSecuritySettings
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import Message, Receive, Scope, Send
@@ -30,6 +31,18 @@ from onceward.service.runtime.tokens import SLOW_BODY, Tokens
 
 WAIT = 20.0
 Context = ServerRequestContext[Any]
+# Agreement with Host would prove nothing: a page that has rebound its name to us sets both.
+_ORIGINS = TransportSecurityMiddleware(
+    TransportSecuritySettings(
+        validate_host=False,
+        allowed_origins=[
+            f"{scheme}://{host}{port}"
+            for scheme in ("http", "https")
+            for host in ("localhost", "127.0.0.1", "[::1]")
+            for port in ("", ":*")
+        ],
+    )
+)
 
 
 async def on_stdio(
@@ -84,6 +97,8 @@ class OverHttp:
             401,
             "send a valid token as 'Authorization: Bearer TOKEN'",
         )
+        if foreign := await _ORIGINS.validate_request(request):
+            return await foreign(scope, receive, send)
         try:
             header = request.headers.get("authorization", "")
             if holder := await self._tokens.bearer(self._node.ledger, header):
@@ -142,15 +157,16 @@ def _server(
 ) -> Server[Any]:
     async def list_tools(context: Context, _: object) -> types.ListToolsResult:
         await passage.catch_up()
-        passed = [tool for _, tool in passage.tools.values()]
-        return types.ListToolsResult(tools=[*admitted(context)[0].listed(), *passed])
+        conversation, _ = admitted(context)
+        passed = [conversation.binding.shown(tool) for _, tool in passage.tools.values()]
+        return types.ListToolsResult(tools=[*conversation.listed(), *passed])
 
     async def call_tool(
         context: Context, call: types.CallToolRequestParams
     ) -> types.CallToolResult:
-        if call.name in passage.tools or passage.awaits(call.name):
-            return await passage.call(call.name, call.arguments)
         conversation, token = admitted(context)
+        if call.name in passage.tools or passage.awaits(call.name):
+            return await passage.call(call.name, call.arguments, conversation.binding)
         asker = Caller(
             uuid.uuid4().hex, call_id=values.brief(f"mcp-{context.request_id}", 200), token=token
         )
@@ -162,5 +178,6 @@ def _server(
             is_error=told["status"] == results.Status.INVALID,
         )
 
-    handlers = {"on_list_tools": list_tools, "on_call_tool": call_tool, **passage.handlers()}
+    handlers: dict[str, Any] = {"on_list_tools": list_tools, "on_call_tool": call_tool}
+    handlers |= passage.handlers(lambda context: admitted(context)[0].binding)
     return Server("onceward", version=version("onceward"), **handlers)

@@ -1,18 +1,15 @@
-from mcp import Client, StdioServerParameters
-
 from onceward.testing.proxy import Action, Fault
-from tests.support.command import ONCEWARD
-from tests.support.service import KINDS, configuration, fresh
+from tests.support.mcp import connect
+from tests.support.service import KINDS, configuration
 from tests.support.waiting import eventually
 
 
 async def test_the_sdks_client_gets_once_only_tools(tmp_path, temporal_address, proxy, reference):
     (tmp_path / "onceward.toml").write_text(configuration(proxy.url, reference.url, every="1h"))
-    arguments = [*ONCEWARD[1:], "mcp", "--scope", "acme", "--bind", "order_id=ORD-1", "--wait", "1"]
-    env = {"TEMPORAL_ADDRESS": temporal_address, "ONCEWARD_TASK_QUEUE": fresh()}
-    server = StdioServerParameters(command=ONCEWARD[0], args=arguments, env=env, cwd=tmp_path)
     proxy.add(Fault(Action.LOSE_REPLY, times=2))
-    async with Client(server) as client:
+    async with connect(
+        tmp_path, temporal_address, "--bind", "order_id=ORD-1", "--wait", "1"
+    ) as client:
 
         async def call(name, **given):
             return (await client.call_tool(name, given)).structured_content

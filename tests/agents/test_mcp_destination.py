@@ -12,6 +12,7 @@ from onceward import Absent, Ambiguous, ConfigError, Indeterminate, NotSent, Ok,
 from onceward.core.model.answers import Exists, Flaw
 from onceward.core.values import dig
 from onceward.destinations import upstream
+from onceward.service.mcp.binding import Binding
 from onceward.service.mcp.passing import Passage
 from tests.support import imitation_mcp
 from tests.support.imitation_mcp import notes
@@ -309,9 +310,9 @@ async def test_an_upstream_that_was_down_at_the_start_is_met_by_a_call(tmp_path)
     try:
         await passage.open(patient=True)
         assert passage.awaits("read")
-        assert "Nothing was done" in (await passage.call("read", {})).content[0].text
+        assert "Nothing was done" in (await passage.call("read", {}, Binding({}))).content[0].text
         (late := tmp_path / "late").write_text(f"#!/bin/sh\nexec {' '.join(json.loads(IMITATION))}")
         late.chmod(0o700)
-        assert (await passage.call("read", {"says": "here"})).content[0].text == "here"
+        assert (await passage.call("read", {"says": "here"}, Binding({}))).content[0].text == "here"
     finally:
         await passage.close()

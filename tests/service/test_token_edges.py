@@ -102,6 +102,26 @@ async def test_a_late_body_is_refused_over_mcp_too(operator, monkeypatch):
             assert reply.status_code == status
 
 
+async def test_mcp_refuses_a_foreign_origin(operator):
+    secret, _ = await make(operator, "chat", scopes=("acme",))
+    node = SimpleNamespace(ledger=operator.ledger, routes=[], config=SimpleNamespace(upstreams={}))
+    gateway = serving.OverHttp(node, Tokens("caller", "operator"))
+    headers = {"Authorization": f"Bearer {secret}"}
+    ping = {"jsonrpc": "2.0", "id": 1, "method": "ping"}
+    http = httpx.AsyncClient(transport=httpx.ASGITransport(gateway), headers=headers)
+    async with gateway.running(), http:
+        for more, status in [
+            ({"Origin": "http://other.test"}, 403),
+            ({"Origin": "http://other.test", "Host": "other.test"}, 403),
+            ({"Origin": "http://localhost.other.test"}, 403),
+            ({"Origin": "null", "Authorization": ""}, 403),
+            ({"Origin": "http://localhost:6274"}, 200),
+            ({"Host": "onceward.test"}, 200),
+        ]:
+            reply = await http.post("http://localhost/mcp", json=ping, headers=more)
+            assert reply.status_code == status, more
+
+
 async def test_a_cookie_does_not_pass_for_a_namesake_in_another_ledger(operator, tmp_path):
     secret, _ = await make(operator, "ana", operator=True, scopes=("acme",))
     async with Ledger(f"sqlite:///{tmp_path}/other.db") as ledger:

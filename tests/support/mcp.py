@@ -1,6 +1,7 @@
 """Onceward as an MCP client sees it, and one destination in front of an upstream."""
 
 import json
+import os
 import sys
 import time
 from contextlib import asynccontextmanager
@@ -75,6 +76,7 @@ def connect(folder, address, *arguments, **env):
     if not (queue := folder / "queue").exists():
         queue.write_text(fresh())
     env |= {"TEMPORAL_ADDRESS": address, "ONCEWARD_TASK_QUEUE": queue.read_text()}
+    env["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")  # The SDK passes on few variables.
     arguments = [*ONCEWARD[1:], "mcp", "--scope", "acme", *arguments]
     return Client(StdioServerParameters(command=ONCEWARD[0], args=arguments, env=env, cwd=folder))
 
