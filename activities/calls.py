@@ -14,6 +14,7 @@ from onceward.core.model.declaration import status_word
 from onceward.core.rules import rule
 from onceward.core.values import MAX_NAME, brief, capped_result, dig
 from onceward.destinations.base import CURRENT, Destination, Outbound
+from onceward.destinations.secrets import Made, Secrets
 from onceward.destinations.watch import hooks
 from onceward.destinations.watch.rules import WATCH, HiddenRetry, Watch
 
@@ -21,6 +22,7 @@ log = logging.getLogger("onceward.engine")
 
 MAX_MATCHES = 100
 LONGEST_RETRY_AFTER = 86400
+_VARIABLES = Secrets()
 
 
 @rule("nothing is sent past its deadline")
@@ -64,7 +66,7 @@ async def probe(destination: Destination, outbounds: list[Outbound]) -> Sighting
             case answers.Absent():
                 pass
             case Indeterminate(reason=reason, answered=answered):
-                doubt = Indeterminate(brief(str(reason)), answered is True)
+                doubt = Indeterminate(_reason(reason), answered is True)
             case _:
                 doubt = Indeterminate("the probe returned no usable sighting")
     return (
@@ -94,7 +96,9 @@ def _merge(matches: list[Match], more: list[Match]) -> bool:
     return sure
 
 
-def storable(destination: Destination, made: answers.Ok | Match, reference: str | None) -> Match:
+def storable(destination: Destination, made: Made, reference: str | None) -> Match:
+    if destination.watched:  # The user's own code, which hides nothing by itself.
+        made = _VARIABLES.scrub_object(made, destination.declaration.progress)
     id_ = None if made.id is None else brief(str(made.id), MAX_NAME)
     flaw = made.flaw if isinstance(made, Match) else None
     return Match(id_, capped_result(made.result), reference, _status(destination, made), flaw)
@@ -137,6 +141,10 @@ def _raised(call: str, outbound: Outbound, error: BaseException) -> str:
     return reason
 
 
+def _reason(given: object) -> str:
+    return brief(_VARIABLES.scrub(str(given), 2 * MAX_NAME))
+
+
 def _storable(destination: Destination, answer: Answer) -> Answer:
     match answer:
         case answers.Ok():
@@ -145,10 +153,10 @@ def _storable(destination: Destination, answer: Answer) -> Answer:
         case answers.NotSent():
             delay = answer.retry_after
             stated = min(delay, LONGEST_RETRY_AFTER) if delay and delay > 0 else None
-            return answers.NotSent(brief(str(answer.reason)), stated)
+            return answers.NotSent(_reason(answer.reason), stated)
         case answers.Rejected() | Ambiguous():
-            return replace(answer, reason=brief(str(answer.reason)), stored=answer.stored is True)
+            return replace(answer, reason=_reason(answer.reason), stored=answer.stored is True)
         case answers.Exists():
-            return answers.Exists(brief(str(answer.reason)))
+            return answers.Exists(_reason(answer.reason))
         case _:
             assert_never(answer)

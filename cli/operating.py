@@ -102,7 +102,7 @@ def operate(
     config: Path | None = None,
 ) -> T:
     """Act on the ledger directly, so that it works with the service and Temporal down."""
-    settings = lazy.Settings.from_environment(ledger)
+    settings = lazy.Settings.from_environment(ledger, config)
     routes = lazy.Routes(lazy.config.load(config).routes) if config else None
     client: lazy.Client | None = None
     retry_at = 0.0

@@ -14,15 +14,12 @@ from functools import partial
 from typing import Any, Unpack
 from uuid import UUID
 
-from msgspec.structs import replace
-
 from onceward.core.errors import InvalidEffect
 from onceward.core.model import answers
 from onceward.core.model.answers import Ambiguous, Answer, Indeterminate, Match, NotSent, Sighting
 from onceward.core.model.declaration import DestinationOptions
 from onceward.core.values import MAX_NESTING
 from onceward.destinations.base import Destination, Outbound, sighting_of
-from onceward.destinations.secrets import Made, Secrets, without_variables
 
 # An SDK's objects often carry their client, and its key.
 _PRIVATE = re.compile(
@@ -65,20 +62,13 @@ class FunctionDestination(Destination):
         returned = await self._call(self._send, outbound, late)
         if returned is False:
             return Ambiguous("the send returned False; return Rejected or NotSent to refuse")
-        answer = returned if isinstance(returned, Answer) else answers.Ok(*_identify(returned))
-        if isinstance(answer, answers.Ok):
-            return self._scrubbed(answer)
-        return replace(answer, reason=without_variables(str(answer.reason)))
+        return returned if isinstance(returned, Answer) else answers.Ok(*_identify(returned))
 
     async def probe(self, outbound: Outbound) -> Sighting:
         if self._probe is None:
             return await super().probe(outbound)
         found = await self._call(self._probe, outbound, Indeterminate("the probe ran out of time"))
-        if isinstance(found, Indeterminate):
-            return replace(found, reason=without_variables(str(found.reason)))
-        if isinstance(found, answers.Present):
-            return replace(found, matches=tuple(map(self._scrubbed, found.matches)))
-        if isinstance(found, answers.Absent):
+        if isinstance(found, Sighting):
             return found
         if not isinstance(found, list | tuple):
             # A forgotten `return` must not read as absence.
@@ -86,11 +76,7 @@ class FunctionDestination(Destination):
         if any(each is None or each is False for each in found):
             # Nor must `[lookup(reference)]` read as presence when the lookup found nothing.
             return Indeterminate("the probe's list holds None or False, which is not an object")
-        matches = [m if isinstance(m, Match) else Match(*_identify(m)) for m in found]
-        return sighting_of([*map(self._scrubbed, matches)])
-
-    def _scrubbed(self, made: Made) -> Made:
-        return Secrets().scrub_object(made, self.declaration.progress)
+        return sighting_of([m if isinstance(m, Match) else Match(*_identify(m)) for m in found])
 
     async def _call(self, function: Function, outbound: Outbound, late: object) -> Any:
         bound = partial(function, outbound.effect, outbound.reference)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import threading
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from onceward.ledger.database import Database
 log = logging.getLogger("onceward.ledger")
 
 HEAD = "0004"
+# Alembic keeps its context in a module, so a process can migrate only one ledger at a time.
+_ALEMBIC = threading.Lock()
 
 
 def revision(connection: Connection) -> str | None:
@@ -33,7 +36,7 @@ def migrate(database: Database) -> bool:
         from alembic import command
         from alembic.config import Config
 
-        with database.writing(["schema"]) as (connection, now):
+        with _ALEMBIC, database.writing(["schema"]) as (connection, now):
             if is_current(connection, database):
                 return False
             config = Config(attributes={"connection": connection, "now": now})

@@ -19,6 +19,7 @@ from onceward.core.model.callers import CallerOptions
 from onceward.core.model.effects import Effect, payload_of, type_of
 from onceward.core.model.outcome import Outcome
 from onceward.core.model.states import FindingKind, Hold, OutcomeKind, Stage, State
+from onceward.destinations.tls import trusting
 
 _MARGIN = 30.0
 # How the service's own 404 begins. Any other says nothing of the effect.
@@ -136,7 +137,7 @@ def _connection(url: str, token: str | None) -> dict[str, Any]:
     if not token or not (token.isascii() and token.isprintable()):
         raise ConfigError("pass a token or set ONCEWARD_TOKEN; `onceward token` prints it")
     headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
-    return {"base_url": url, "headers": headers, "timeout": _MARGIN}
+    return {"base_url": url, "headers": headers, "timeout": _MARGIN, "verify": trusting()}
 
 
 @contextmanager

@@ -2,6 +2,8 @@
 
 import keyword
 import re
+from contextlib import suppress
+from datetime import date, datetime
 from decimal import Decimal
 from types import new_class
 from typing import Annotated, Any
@@ -9,7 +11,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, Strict
 from pydantic_core import SchemaError
 
-from onceward.core.model.effects import Caseless, Effect, Role, type_of
+from onceward.core.model.effects import Caseless, Effect, Exact, Role, type_of
 from onceward.core.model.fences import Fence
 from onceward.core.model.limits import Approval, Budget, Number, RateCap, amount_of
 from onceward.destinations.tables import Mistake, Table, optional, required, shaped, suggest, within
@@ -28,18 +30,35 @@ def _from_digits(value: object) -> object:
     return int(value) if isinstance(value, str) and re.fullmatch(r"-?[0-9]+", value) else value
 
 
+def _iso(kind: type[date], example: str) -> BeforeValidator:
+    """Pydantic alone would take a number for seconds since 1970."""
+
+    def read(value: object) -> object:
+        with suppress(ValueError):
+            found = kind.fromisoformat(value.strip()) if isinstance(value, str) else value
+            if type(found) is kind and getattr(found, "tzinfo", True):
+                return found
+        raise ValueError(f"must be a {example}")
+
+    return BeforeValidator(read)
+
+
 _TYPES: dict[str, Any] = {
     "string": Annotated[str, Strict()],
     "caseless": Annotated[Caseless, Strict()],
+    "exact": Annotated[Exact, Strict()],
     "integer": Annotated[int, Strict()],
+    "date": Annotated[date, _iso(date, "date such as 2026-03-01")],
+    "datetime": Annotated[
+        datetime, _iso(datetime, "time with its zone, such as 2026-03-01T14:30Z")
+    ],
     "decimal": Annotated[Decimal, BeforeValidator(_exact)],
     "boolean": Annotated[bool, Strict()],
     "object": Annotated[dict[str, Any], Strict()],
     "array": Annotated[list[Any], Strict()],
 }
 _IDENTITIES: dict[str, Any] = {
-    "string": _TYPES["string"],
-    "caseless": _TYPES["caseless"],
+    **{kind: _TYPES[kind] for kind in ("string", "caseless", "exact", "date", "datetime")},
     "integer": Annotated[int, Strict(), BeforeValidator(_from_digits)],
 }
 
@@ -65,7 +84,7 @@ class FieldTable(Table):
 
     def fence(self) -> list[Any]:
         kind, given = self.type.removesuffix("?"), self.model_fields_set
-        text = kind in ("string", "caseless")
+        text = kind in ("string", "caseless", "exact")
         fits = {"pattern": text, "choices": text or kind == "integer"}
         fits |= dict.fromkeys(("minimum", "maximum"), kind in ("integer", "decimal"))
         if wrong := [key for key in fits if key in given and not fits[key]]:
@@ -181,7 +200,9 @@ class DeclaredTable(EffectTable):
                 raise Mistake("fields", field, "give the field a printable name")
             spelt = (table := self.fields[field]).type
             if role is Role.IDENTITY and spelt not in _IDENTITIES:
-                problem = 'is an identity, so it must be "string" or "integer", or "caseless"'
+                problem = (
+                    'is an identity, so it must be "string" or "integer", or another text or a date'
+                )
                 raise Mistake("fields", field, problem)
             kind = spelt.removesuffix("?")
             base = (_IDENTITIES if role is Role.IDENTITY else _TYPES)[kind]

@@ -189,9 +189,9 @@ async def test_a_function_and_its_requests_show_no_variable(serve, shop):
     assert public_path("/v1/topics/bluewhalecake") == "/v1/topics/*"
     said = iter([Rejected(f"no {SECRET}"), {"id": 1, "key": SECRET}])
     function = FunctionDestination("f", lambda *_: next(said), probe=lambda *_: [{"k": SECRET}])
-    assert await function.send(outbound()) == Rejected("no [secret]")
-    assert await function.send(outbound()) == Ok("1", {"id": 1, "key": "[secret]"})
-    assert (await function.probe(outbound())).matches[0].result == {"k": "[secret]"}
+    assert await calls.send(function, outbound(), None) == Rejected("no [secret]")
+    assert await calls.send(function, outbound(), None) == Ok("1", {"id": 1, "key": "[secret]"})
+    assert (await calls.probe(function, [outbound()])).matches[0].result == {"k": "[secret]"}
 
 
 async def test_a_mail_server_is_judged_by_its_own_words(shop):

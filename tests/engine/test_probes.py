@@ -1,8 +1,12 @@
 """Scans that cover several references, and probes that misbehave."""
 
 from onceward import Match, Present
+from onceward.core.model.callers import Caller
+from onceward.core.model.controls import Order, Target
 from onceward.core.protocol.actions import Verb
+from onceward.ledger import controls
 from tests.support.counter import BOUNDED, FIRST, Till, counter_in
+from tests.support.pad import ANA
 
 
 async def test_a_reversed_object_does_not_turn_a_failed_probe_into_absence(tmp_path):
@@ -58,3 +62,24 @@ async def test_a_probe_that_returns_ids_for_matches_proves_nothing(tmp_path):
     async with counter_in(tmp_path, till) as counter:
         till.lose_next_reply()
         assert ((await counter.run(FIRST)).kind, len(till.made)) == ("unknown", 1)
+
+
+async def test_a_retry_that_nothing_explains_waits_for_its_probe(tmp_path):
+    async with counter_in(tmp_path, till := Till(probes=True)) as counter:
+        till.failing.add(f"ow_{counter.effect_id[:32]}")
+        for _ in range(3):
+            told = await counter.engine.perform(counter.intent, FIRST, retried=True)
+            assert (told.outcome.hold, till.made) == ("probe", [])
+            counter.now += told.delay + 0.001
+        till.failing.clear()
+        assert ((await counter.run(FIRST)).kind, len(till.made)) == ("committed", 1)
+
+
+async def test_a_frozen_attempt_does_not_send_what_its_retry_was_denied(tmp_path):
+    async with counter_in(tmp_path, till := Till(probes=False)) as counter:
+        controls.place(*(block := (counter.database, Order.BLOCK, Target.ALL, "", ANA)))
+        told = await counter.engine.perform(counter.intent, FIRST, retried=True)
+        controls.lift(*block)
+        late = await counter.engine.perform(counter.intent, FIRST)
+        assert (told.outcome.kind, late.outcome.kind, till.made) == ("denied", "denied", [])
+        assert (await counter.run(Caller("a later request"))).kind == "committed"

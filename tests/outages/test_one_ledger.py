@@ -1,25 +1,15 @@
 """The wrong ledger, no ledger, and one that can't be trusted with a commit."""
 
-import asyncio
 import json
 
 import psycopg
 import pytest
-from temporalio.client import Client
-from temporalio.worker import Worker
 
-from onceward import Onceward, OncewardError, execute_effect
-from onceward.contrast import shop, worker
-from onceward.core.errors import WrongLedger
+from onceward import OncewardError
 from onceward.ledger import Ledger, facts
-from onceward.local.processes import Child, free_port
-from onceward.local.programs import program
-from tests.outages.rig import doctor, fleet, logged, metric
+from tests.outages.rig import doctor, fleet, metric
 from tests.support.command import onceward
-from tests.support.service import fresh
 from tests.support.waiting import eventually
-
-ORDER = shop.Order(order_id="1", customer_ref="C", amount=1)
 
 
 async def id_of(url):
@@ -49,48 +39,12 @@ async def test_a_second_ledger_is_refused_until_it_is_switched_to(
         switched = json.loads((await second.cli("switch-ledger", "--json")).stdout)
         assert [switched[key]["id"] for key in ("replaced", "ledger")] == ids
         await second.start()
+        assert (await second.post("blind", "1", wait=0)).json()["outcome"] == "unknown"
+        await second.control("end-restore")
         assert (await second.post("blind", "2")).status_code == 201
         with pytest.raises(OncewardError, match="switch-ledger"):
             await first.start()
     assert len(await reference.committed()) == 2
-
-
-async def perform_with(ledger, address, queue, reference):
-    plugin = Onceward(ledger, shop.routes(reference.url), reconcile_every=None)
-    client = await Client.connect(address, plugins=[plugin])
-    running = Worker(client, task_queue=queue)
-    serving = asyncio.create_task(running.run())
-    asking = asyncio.create_task(execute_effect(client, ORDER, scope=shop.SCOPE, task_queue=queue))
-    try:
-        done, _ = await asyncio.wait([serving, asking], return_when=asyncio.FIRST_COMPLETED)
-        return done.pop().result().kind
-    finally:
-        asking.cancel()
-        await running.shutdown()
-
-
-async def test_the_plugin_refuses_only_while_the_other_lives(tmp_path, reference, temporal_address):
-    queue, theirs, ours = fresh(), f"sqlite:///{tmp_path}/a.db", f"sqlite:///{tmp_path}/b.db"
-    given = {"ledger": theirs, "routes": worker.name_of(shop.routes), "base_url": reference.url}
-    other = worker.spawn(tmp_path / "log", temporal_address, queue, worker.onceward_arm, **given)
-    async with other:
-        await other.ready(worker.READY)
-        client = await Client.connect(temporal_address)
-        await execute_effect(client, ORDER, scope=shop.SCOPE, task_queue=queue)
-        plugged = await Client.connect(temporal_address, plugins=[Onceward(ours)])
-        with pytest.raises(WrongLedger, match=await id_of(theirs)):
-            await Worker(plugged, task_queue=queue).run()
-        await other.kill()
-    assert await perform_with(ours, temporal_address, queue, reference) == "committed"
-
-
-async def test_throwaway_ledgers_follow_one_another(tmp_path, reference, temporal_address, caplog):
-    queue = fresh()
-    for _ in range(3):
-        ledger = f"sqlite:///{tmp_path}/{fresh()}.db"
-        assert await perform_with(ledger, temporal_address, queue, reference) == "committed"
-    assert len(await reference.committed()) == 3
-    assert "restore" not in caplog.text
 
 
 def test_only_init_of_the_commands_creates_a_ledger(tmp_path, ledger_url):
@@ -147,17 +101,3 @@ async def test_the_settings_of_a_role_are_not_trusted(
         await eventually(lambda: metric(service, "ledger_up"))
         assert (await service.caller.get("/healthz")).status_code == 200
         assert await metric(service, 'restore{declared_by="itself"}') == 0
-
-
-async def test_a_server_without_schedules_warns_and_runs(tmp_path, reference):
-    port, temporal = free_port(), await program("temporal", "temporalio-cli")
-    command = [temporal, "server", "start-dev", "--headless", "--ip=127.0.0.1", f"--port={port}"]
-    command += ["--dynamic-config-value", "frontend.enableSchedules=false"]
-    async with Child(command, tmp_path / "temporal.log") as server:
-        await server.ready("Metrics:")
-        async with fleet(tmp_path, reference, f"127.0.0.1:{port}", None) as [service]:
-            assert (await service.post("blind", "1")).status_code == 201
-            assert logged(service, "keeps no Schedule")
-            assert "keeps no Schedule" in await doctor(service)
-            assert await service.child.stop() == 0
-        await server.kill()

@@ -54,6 +54,23 @@ def test_the_starter_loads():
     assert body == b'{"amount":"1.10","client_ref":"ref","order_id":"A"}'
 
 
+def test_dates_times_and_exact_text(loaded):
+    fields = 'fields = { id = "exact", day = "date", at = "datetime", due = "datetime?" }'
+    text = BASE.replace('fields = { id = "string" }', fields)
+    config = loaded(text.replace('["id"]', '["id", "day", "at"]'))
+    routes, given = Routes(config.routes), {"id": "aB", "day": "2026-03-01"}
+    ids = {
+        routes.intent("order.create", "s", {**given, "at": at}).subject.effect_id
+        for at in ("2026-03-01T10:00Z", "2026-03-01 11:00:00.000+01:00")
+    }
+    assert (len(ids), routes["order.create"].effect_type.exact) == (1, {"id"})
+    given["at"] = "2026-03-01T11:00+01:00"
+    assert json.loads(request(config, **given)[3]) == given | {"at": "2026-03-01T11:00:00+01:00"}
+    for field, wrong in [("at", "2026-03-01T10:00"), ("day", "1772359200"), ("due", 1772359200)]:
+        with pytest.raises(InvalidEffect, match=f"{field}: must be a .*such as 2026-03-01"):
+            routes.intent("order.create", "s", {**given, field: wrong})
+
+
 def test_options_reach_their_owners(loaded):
     effect = 'description = "Buy."\napproval = true\nrate_cap = { sends = 10, per = "1m" }'
     shop = 'send_timeout = 1.5\nidempotency = { window = "24h" }\nbody = { fee = 0.10 }'

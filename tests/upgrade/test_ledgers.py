@@ -11,16 +11,22 @@ import psycopg
 import pytest
 from sqlalchemy.exc import DBAPIError
 
+from onceward import Effect, Identity
+from onceward.activities import pruning
 from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
 from onceward.core.errors import ConfigError
 from onceward.core.model.callers import Caller, Signature
 from onceward.core.model.effects import intent_of
+from onceward.core.model.lookalikes import Alias
 from onceward.core.model.states import State
 from onceward.core.protocol.actions import Verb
 from onceward.ledger import Ledger, history, schema, search
+from onceward.ledger.lookalikes import note_names
 from onceward.service.operations.operator import Operator
+from tests.support import pad
 from tests.support.command import onceward
+from tests.support.counter import FIRST, Till, counter_in
 from tests.upgrade.declared import SCOPE, Coupon, Notice, Payout, Refund, Transfer, fixtures, routes
 
 MIGRATE = """
@@ -117,6 +123,39 @@ async def test_what_it_settled_or_forbade_is_not_sent(engine, reference):
     ]:
         assert (await engine.perform(intent_of(effect, scope), Caller("new"))).outcome.kind == told
     assert await reference.committed() == []
+
+
+@using(*dumps("*"))
+async def test_another_spelling_of_what_it_sent_is_held(engine, reference):
+    told = await engine.perform(intent_of(Refund(order_id="COMMITTED"), SCOPE), Caller("new"))
+    assert (told.outcome.hold, await reference.committed()) == ("lookalike", [])
+
+
+async def test_the_migration_covers_pruned_effects_and_guarded_activities(tmp_path):
+    """Format 2 wrote the same rows, less those that are deleted here."""
+
+    class Renamed(Effect, name="refund.v2"):
+        order_id: Identity[str]
+
+    async with counter_in(tmp_path, till := Till(probes=False)) as counter:
+        for order in "ABCDEFG":
+            intent = intent_of(pad.Refund(order_id=order), "acme")
+            await counter.engine.perform(intent, Caller(order, activity="pay"))
+            counter.now += 10
+        assert [it async for it in pruning.pages(counter.ledger, 1, pad.ANA)] == [(2, 5)]
+        execute(
+            f"sqlite:///{counter.database.path}",
+            "DELETE FROM onceward_keys WHERE value LIKE 'alike %';"
+            "UPDATE onceward_version SET version_num = '0003'",
+        )
+        await counter.ledger.open()
+        assert (await counter.other("a")).hold == "lookalike"
+        served = {"activity pay": [Alias("refund.v2", "acme", ("order_id",))]}
+        await counter.ledger.run(note_names, "queue", served)
+        counter.deploy(till, Renamed)
+        for order in "BG":
+            told = await counter.engine.perform(intent_of(Renamed(order_id=order), "acme"), FIRST)
+            assert told.outcome.hold == "lookalike"
 
 
 @using(*dumps("*"))
