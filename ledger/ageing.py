@@ -69,9 +69,9 @@ def spend(database: Database, count: int) -> None:
 def settle(database: Database) -> None:
     """As a ledger that grew slowly would be, with no upkeep left to compete with what is timed."""
     if database.engine.dialect.name != "sqlite":
-        with database.engine.connect().execution_options(
+        with database.engine.execution_options(
             isolation_level="AUTOCOMMIT"
-        ) as connection:
+        ).connect() as connection:
             for statement in ("VACUUM ANALYZE", "CHECKPOINT"):
                 connection.execute(text(statement))
 

@@ -6,7 +6,7 @@ import sqlite3
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,20 @@ from sqlalchemy.exc import ArgumentError, DBAPIError
 from sqlalchemy.schema import CreateSchema
 
 from onceward.core.errors import ConfigError
+from onceward.ledger import mounts
 
 Rows = Sequence[dict[str, Any]]
 Found = list[tuple[Any, ...]]
+
+# Ids are hashes, so writes scatter. With rarer checkpoints a page is copied less often.
+WAL_BYTES = 32 * 1024 * 1024
+OWN_SCHEMA = "onceward"
+# Each schema that holds a ledger, and whether the search path leads there.
+_LEDGERS = """
+    SELECT nspname, pg_table_is_visible(pg_class.oid)
+    FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
+    WHERE relname = 'onceward_version' ORDER BY nspname
+"""
 
 
 class Database(ABC):
@@ -102,6 +113,8 @@ class SQLite(Database):
             pool_use_lifo=True,  # The connection that wrote last has the only valid page cache.
             connect_args={"isolation_level": None, "timeout": 10},
         )
+        self._wal = f"{os.path.realpath(self.path)}-wal"
+        event.listen(self.engine, "do_connect", lambda *_: mounts.require_local(self.path))
         event.listen(self.engine, "connect", self._configure)
 
     @staticmethod
@@ -110,9 +123,29 @@ class SQLite(Database):
         connection.execute("PRAGMA synchronous = FULL")
         connection.execute("PRAGMA fullfsync = ON")  # On macOS a plain fsync is not durable.
         connection.execute("PRAGMA secure_delete = ON")
-        # Ids are hashes, so writes scatter. With rarer checkpoints a page is copied less often.
-        connection.execute("PRAGMA wal_autocheckpoint = 8000")
+        connection.execute("PRAGMA wal_autocheckpoint = 0")  # See `_checkpoint`.
+        # A log that starts again is cut back to this, so a longer one needs a checkpoint.
+        connection.execute(f"PRAGMA journal_size_limit = {WAL_BYTES}")
         connection.execute("PRAGMA cache_size = -16000")
+
+    @contextmanager
+    def writing(self, names: Iterable[str] = ()) -> Iterator[tuple[Connection, float]]:
+        with suppress(FileNotFoundError):
+            if os.path.getsize(self._wal) > WAL_BYTES:
+                self._checkpoint()
+        with super().writing(names) as opened:
+            yield opened
+
+    def _checkpoint(self) -> None:
+        """Under the write lock, which SQLite's automatic checkpoints do without.
+
+        Before 3.51.3, a commit that resets the log while a checkpoint starts can be lost
+        (sqlite.org/wal.html#walresetbug). A FULL checkpoint would wait for readers, and goes on
+        without the lock if it can't get it.
+        """
+        with self.engine.connect() as holder, self.engine.connect() as other:
+            self.lock(holder, ())
+            self.execute(other, "PRAGMA wal_checkpoint(PASSIVE)")
 
     def lock(self, connection: Connection, names: Iterable[str]) -> float:
         self.execute(connection, "BEGIN IMMEDIATE")
@@ -171,12 +204,16 @@ class PostgreSQL(Database):
             WHERE set_config('lock_timeout', '15s', true) IS NOT NULL
         ) AS locks
         WHERE set_config('idle_in_transaction_session_timeout', '5s', true) IS NOT NULL
+            AND set_config('search_path',
+                coalesce(quote_ident(%s), current_setting('search_path')), true) IS NOT NULL
             AND set_config('synchronous_commit', CASE current_setting('synchronous_commit')
                 WHEN 'remote_apply' THEN 'remote_apply' ELSE 'on' END, true) IS NOT NULL
     """
 
     def __init__(self, url: URL, schema: str | None = None) -> None:
         self.schema = schema
+        # Once a ledger is found it is kept to, whatever other may appear.
+        self._located = schema is not None
         patience = {"connect_timeout": "5", "tcp_user_timeout": "15000", "keepalives_idle": "10"}
         self.engine = create_engine(
             url.set(drivername="postgresql+psycopg", query={**patience, **url.query}),
@@ -188,38 +225,74 @@ class PostgreSQL(Database):
         )
         self._drops = 0
         event.listen(self.engine, "invalidate", self._dropped)
-        if schema:
-            event.listen(self.engine, "engine_connect", self._enter_schema)
+        event.listen(self.engine, "engine_connect", self._connected)
+        self._locking = self.engine.execution_options(locking=True)
 
     def _dropped(self, *_: object) -> None:
         self._drops += 1
 
-    def _enter_schema(self, connection: Connection) -> None:
+    def _connected(self, connection: Connection) -> None:
+        if not connection.get_execution_options().get("locking"):  # The lock does it for those.
+            self._find(connection)
+
+    @contextmanager
+    def writing(self, names: Iterable[str] = ()) -> Iterator[tuple[Connection, float]]:
+        with self._locking.begin() as connection:
+            yield connection, self.lock(connection, names)
+
+    def _find(self, connection: Connection) -> None:
+        if not self._located and (found := _by_default(self.execute(connection, _LEDGERS))):
+            self.schema, self._located = found[0], True
+        if self.schema:
+            self._enter(connection, self.schema)
+
+    def _enter(self, connection: Connection, schema: str) -> None:
         # For one transaction only, since a pooler may hand the connection to another program.
-        self.execute(
-            connection, "SELECT set_config('search_path', quote_ident(%s), true)", self.schema
-        )
+        self.execute(connection, "SELECT set_config('search_path', quote_ident(%s), true)", schema)
 
     def make_room(self, connection: Connection) -> None:
-        if not self.schema:
-            return
         self.execute(connection, "SET LOCAL search_path TO DEFAULT")
-        if self.execute(connection, "SELECT to_regclass('onceward_version')")[0][0]:
+        # A search path in the address chooses a place, as a schema setting does.
+        chosen = self.schema or "search_path" in str(self.engine.url.query.get("options"))
+        for other, on_path in self.execute(connection, _LEDGERS):
+            if on_path or other == OWN_SCHEMA or not chosen:
+                where = "on the default search path" if on_path else f"in the schema {other}"
+                raise ConfigError(
+                    f"a ledger stands {where}, so no other is made in {self.label}: it would know "
+                    f"of no effect. To use that one, set ONCEWARD_SCHEMA={other}, with a role that "
+                    "has USAGE on that schema."
+                )
+        if self.schema or not chosen:
+            self._create(connection, self.schema or OWN_SCHEMA)
+
+    def _create(self, connection: Connection, schema: str) -> None:
+        [(role, in_database, in_schema)] = self.execute(
+            connection,
+            """SELECT current_user, has_database_privilege(current_database(), 'CREATE'), (
+                SELECT has_schema_privilege(oid, 'CREATE') AND has_schema_privilege(oid, 'USAGE')
+                FROM pg_namespace WHERE nspname = %s)""",
+            schema,
+        )
+        if not (in_database if in_schema is None else in_schema):
+            cure = f'GRANT USAGE, CREATE ON SCHEMA "{schema}" TO "{role}"'
+            if in_schema is None:
+                cure = f'CREATE SCHEMA "{schema}" AUTHORIZATION "{role}"'
             raise ConfigError(
-                f"a ledger stands on the default search path, so none is made in {self.label}: it "
-                "would know of no effect. Move its tables there, or leave the schema unset."
+                f"the role {role} may not create the ledger in the schema {schema} of {self.label}."
+                f" Have the database's owner run `{cure}`, or name another in ONCEWARD_SCHEMA."
             )
-        if not self.execute(
-            connection, "SELECT 1 FROM pg_namespace WHERE nspname = %s", self.schema
-        ):
-            connection.execute(CreateSchema(self.schema))
-        self._enter_schema(connection)
+        if in_schema is None:
+            connection.execute(CreateSchema(schema))
+        self._enter(connection, schema)
 
     def lock(self, connection: Connection, names: Iterable[str]) -> float:
         # Everyone locks in the same order, so no two writers can deadlock.
         hashes = (hashlib.blake2b(name.encode(), digest_size=8).digest() for name in names)
         keys = sorted({int.from_bytes(value, signed=True) for value in hashes})
-        [(now, _, server)] = self.execute(connection, self._LOCK, _json(keys))
+        located = self._located
+        [(now, _, server)] = self.execute(connection, self._LOCK, _json(keys), self.schema)
+        if not located:  # Only now, since whoever held the lock may have created it.
+            self._find(connection)
         # Behind a pooler no connection need break when the server changes.
         self.epoch = (self._drops, server)
         return float(now)
@@ -254,7 +327,22 @@ class PostgreSQL(Database):
         return {name: (value, value != "off") for name, value in shown.items()}
 
 
-def schema_named(given: str | None) -> str | None:
+def _by_default(ledgers: Iterable[Sequence[Any]]) -> list[str | None]:
+    """The schemas whose ledgers need no setting, best first. None stands for the search path."""
+    found = {row[0]: row[1] for row in ledgers}
+    return [*[None] * any(found.values()), *[OWN_SCHEMA] * (OWN_SCHEMA in found)]
+
+
+def schema_seen(connection: Connection, given: str | None) -> str | None:
+    """The ledger's schema, as an application's own connection must name it."""
+    if connection.dialect.name == "sqlite":
+        return None
+    return _schema_named(given) or next(
+        iter(_by_default(connection.exec_driver_sql(_LEDGERS))), None
+    )
+
+
+def _schema_named(given: str | None) -> str | None:
     name = (os.environ.get("ONCEWARD_SCHEMA", "") if given is None else given).strip()
     if len(name.encode()) > 63 or not name.isprintable():
         raise ConfigError("schema: must be a name of at most 63 bytes")
@@ -274,7 +362,7 @@ def database_at(address: str, schema: str | None = None) -> Database:
         case "postgresql" | "postgres":
             if "@" in f"{url.host}{url.database}":  # Part of the password, which errors would show.
                 raise ConfigError("the ledger's address has a second @; write it as %40")
-            return PostgreSQL(url, schema_named(schema))
+            return PostgreSQL(url, _schema_named(schema))
         case _:
             raise ConfigError("the ledger's address must be sqlite:///FILE or postgresql://HOST/DB")
 

@@ -17,11 +17,15 @@ from onceward.core.model.effects import Intent
 from onceward.core.model.identity import CASELESS
 from onceward.core.model.record import Record
 from onceward.ledger import rows, tables
-from onceward.ledger.database import Database, schema_named
+from onceward.ledger.database import Database, schema_seen
 
 Transaction: TypeAlias = Connection | Session
 
 _row, _effect = tables.inbox.c, tables.effects.c
+
+
+def schema_of(given: Transaction, named: str | None) -> str | None:
+    return schema_seen(_reach(given, None)[0], named)
 
 
 def bound(given: Transaction, intent: Intent, schema: str | None) -> Record | None:
@@ -56,8 +60,7 @@ def _reach(given: Transaction, schema: str | None) -> tuple[Connection, dict[str
         raise ConfigError(
             f"accept takes a SQLAlchemy connection or session, not {type(given).__name__}"
         )
-    named = None if connection.dialect.name == "sqlite" else schema_named(schema)
-    return connection, {"schema_translate_map": {None: named}}
+    return connection, {"schema_translate_map": {None: schema}}
 
 
 def waiting(

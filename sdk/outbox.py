@@ -20,7 +20,7 @@ class _Async(Protocol):
 
 class _Options(CallerOptions, total=False):
     schema: str | None
-    """The ledger's PostgreSQL schema, if it is not in `ONCEWARD_SCHEMA`."""
+    """The ledger's PostgreSQL schema, if it is neither the default nor in `ONCEWARD_SCHEMA`."""
 
 
 @overload
@@ -42,7 +42,7 @@ def accept(connection: Any, effect: Effect, *, scope: str, **options: Unpack[_Op
         raise InvalidEffect("effect", f"must be an Effect, not {type(effect).__name__}")
     if hasattr(connection, "run_sync"):
         return connection.run_sync(accept, effect, scope=scope, **options)
-    intent, schema = intent_of(effect, scope), options.get("schema")
+    intent, schema = intent_of(effect, scope), inbox.schema_of(connection, options.get("schema"))
     subject, caller = intent.subject, caller_of(uuid.uuid4().hex, options)
     if (record := inbox.bound(connection, intent, schema)) and (
         fields := differing(record, intent)

@@ -129,9 +129,9 @@ async def test_the_settings_of_a_role_are_not_trusted(
             assert database.execute("SHOW synchronous_commit").fetchone() == ("off",)
             database.execute(
                 "CREATE TABLE seen (setting text); CREATE FUNCTION note() RETURNS trigger"
-                " LANGUAGE plpgsql AS $$ BEGIN INSERT INTO seen"
+                " LANGUAGE plpgsql AS $$ BEGIN INSERT INTO public.seen"
                 " VALUES (current_setting('synchronous_commit')); RETURN NEW; END $$;"
-                " CREATE CONSTRAINT TRIGGER note AFTER INSERT ON onceward_events"
+                " CREATE CONSTRAINT TRIGGER note AFTER INSERT ON onceward.onceward_events"
                 " INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION note()"
             )
             assert (await service.post("blind", "1")).status_code == 201

@@ -55,7 +55,8 @@ async def replica_of(primary):
 
 def committed_on(server, name):
     with psycopg.connect(server.url(name)) as database:
-        return database.execute(f"SELECT count(*) FROM onceward_effects WHERE {DONE}").fetchone()[0]
+        query = f"SELECT count(*) FROM onceward.onceward_effects WHERE {DONE}"
+        return database.execute(query).fetchone()[0]
 
 
 async def test_a_lagging_replica_is_promoted_under_load(tmp_path, reference, temporal_address):

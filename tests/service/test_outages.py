@@ -55,8 +55,9 @@ async def test_a_worker_that_dies_before_its_claim_costs_nothing(
             database.execute(
                 "CREATE FUNCTION stall() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN"
                 " IF NEW.state = 'DISPATCHED' THEN PERFORM pg_advisory_xact_lock(1); END IF;"
-                " RETURN NEW; END $$; CREATE TRIGGER stall BEFORE INSERT ON onceward_events"
-                " FOR EACH ROW EXECUTE FUNCTION stall(); SELECT pg_advisory_lock(1)"
+                " RETURN NEW; END $$; CREATE TRIGGER stall BEFORE INSERT"
+                " ON onceward.onceward_events FOR EACH ROW EXECUTE FUNCTION stall();"
+                " SELECT pg_advisory_lock(1)"
             )
             effect_id = await service.accepted("blind", "1")
             blocked = "SELECT 1 FROM pg_locks WHERE NOT granted AND objid = 1"

@@ -40,7 +40,7 @@ def execute(url, script):
             connection.executescript(script)
     else:
         with psycopg.connect(url, autocommit=True) as connection:
-            connection.execute(script)
+            connection.execute(f"SET search_path = public, onceward; {script}")
 
 
 def dumps(pattern):
