@@ -27,7 +27,7 @@ from onceward.core.protocol.moves import Claim, Move, Probe, Told
 from onceward.core.rules import rule
 from onceward.destinations.base import Outbound
 from onceward.destinations.watch.rules import Watch
-from onceward.ledger import Ledger, Needs, facts
+from onceward.ledger import Ledger, Needs, facts, names
 
 log = logging.getLogger("onceward.engine")
 
@@ -57,6 +57,7 @@ class Engine:
 
     async def open(self) -> None:
         await self.ledger.open(route.effect_type for route in self.routes)
+        await self.ledger.run(names.declare, list(self.routes.destinations))
 
     async def close(self) -> None:
         """Let sends in flight finish and be recorded, then release connections."""

@@ -1,17 +1,21 @@
 """An operator's standing orders."""
 
+import tomllib
 from dataclasses import dataclass
 from typing import Annotated
 
 import typer
 
 from onceward.cli import lazy
-from onceward.cli.common import Json, app, show, spread
+from onceward.cli.common import DEFAULT_CONFIG, Json, app, show, spread
 from onceward.cli.operating import LedgerUrl, Signed, operate
 from onceward.core.errors import InvalidEffect
 from onceward.core.model.controls import LIFTING, ORDERS, Order, Target
 
 Only = Annotated[str | None, typer.Option(help="Only this one.")]
+Unseen = Annotated[
+    bool, typer.Option("--unseen", help="Take a name that the ledger has never heard of.")
+]
 
 
 @dataclass(frozen=True)
@@ -21,21 +25,43 @@ class Aim:
     destination: Only = None
     effect: Only = None
 
+    @property
+    def chosen(self) -> tuple[Target, str]:
+        aims = [(Target(key), name) for key, name in vars(self).items() if name is not None]
+        if len(aims) > 1:
+            raise InvalidEffect(aims[1][0], f"can't be combined with --{aims[0][0]}")
+        return aims[0] if aims else (Target.ALL, "")
+
+
+def _configured(target: Target, name: str) -> bool:
+    """By its tables' names alone, since a missing secret must not stand in the way of a pause."""
+    try:
+        document = tomllib.loads(DEFAULT_CONFIG.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError):
+        return False
+    tables = document.get(
+        {Target.TYPE: "effects", Target.DESTINATION: "destinations"}.get(target, "")
+    )
+    return isinstance(tables, dict) and name in tables
+
 
 def _add(command: str, order: Order, aim: Target | None, meaning: str) -> None:
-    def give(target: Target, name: str, signed: Signed) -> None:
-        given, lift = (order, target, name, signed.signature), command in LIFTING
-        placed = operate(signed.ledger, lambda it: it.lift(*given) if lift else it.place(*given))
+    lift = command in LIFTING
+
+    def give(target: Target, name: str, signed: Signed, unseen: bool = False) -> None:
+        given = (order, target, name, signed.signature)
+        placed = operate(
+            signed.ledger, lambda it: it.lift(*given) if lift else it.place(*given, unseen=unseen)
+        )
         show(
             signed.json, lazy.views.control(placed), f"In force: {placed}" if placed else "Lifted."
         )
 
-    def aimed(signed: Signed, narrowed: Aim) -> None:
-        aims = [(Target(key), name) for key, name in vars(narrowed).items() if name is not None]
-        if len(aims) > 1:
-            raise InvalidEffect(aims[1][0], f"can't be combined with --{aims[0][0]}")
-        target, name = aims[0] if aims else (Target.ALL, "")
-        give(target, name, signed)
+    def lifting(signed: Signed, narrowed: Aim) -> None:
+        give(*narrowed.chosen, signed)
+
+    def stopping(signed: Signed, narrowed: Aim, unseen: Unseen = False) -> None:
+        give(*narrowed.chosen, signed, unseen or _configured(*narrowed.chosen))
 
     def named(name: str, signed: Signed) -> None:
         give(aim or Target.ALL, name, signed)
@@ -45,7 +71,7 @@ def _add(command: str, order: Order, aim: Target | None, meaning: str) -> None:
 
     meaning += " Applies to everything unless an option narrows it." * (aim is None)
     app.command(command, help=meaning)(
-        spread(whole if aim is Target.ALL else named if aim else aimed)
+        spread(whole if aim is Target.ALL else named if aim else lifting if lift else stopping)
     )
 
 

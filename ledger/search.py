@@ -193,8 +193,13 @@ def records(connection: Connection, effect_ids: Sequence[str]) -> list[Record]:
 
 def among(connection: Connection, wanted: Filter, effect_ids: Collection[str]) -> list[str]:
     """Those of the ids that match, oldest first."""
-    query = select(_effect.effect_id).where(_effect.effect_id.in_(effect_ids), *conditions(wanted))
-    return list(connection.scalars(query.order_by(_effect.number)))
+    query = select(_effect.effect_id, _effect.number).where(_effect.effect_id.in_(effect_ids))
+    found: dict[str, int] = dict(connection.execute(query.where(*conditions(wanted))).all())
+    pruned = {row[0]: id_ for id_, row in stubs.of(connection, {*effect_ids} - {*found}).items()}
+    if pruned:
+        fitting = select(_stub.number).where(_stub.number.in_(pruned), *stub_conditions(wanted))
+        found |= {pruned[number]: number for number in connection.scalars(fitting)}
+    return sorted(found, key=found.__getitem__)
 
 
 def versions(connection: Connection, effect_ids: Sequence[str]) -> dict[str, int]:

@@ -69,7 +69,7 @@ async def _acknowledged(stage: Stage, operator: Operator) -> dict[str, Any]:
     config, port = _CONFIG.format(url=stage.reference.url), free_port()
     serve = partial(stage.serve, config, stage.ledger_url, operator.task_queue, port)
     # The pause only makes sure that the crash comes before the send.
-    await operator.place(Order.PAUSE, Target.SCOPE, SCOPE, BY)
+    await operator.place(Order.PAUSE, Target.SCOPE, SCOPE, BY, unseen=True)
     async with AsyncOncewardClient(f"http://127.0.0.1:{port}", stage.token) as client:
         first = await serve()
         told = await client.submit("note", {"key": "1"}, scope=SCOPE, wait=0)

@@ -1,5 +1,6 @@
 """An operator's decisions and standing orders."""
 
+from functools import partial
 from typing import Any, Literal
 
 from fastapi import Request, Response
@@ -76,6 +77,11 @@ class Aimed(SignedBody):
     name: str = ""
 
 
+class Stopping(Aimed):
+    unseen: bool = False
+    """Take a name that the ledger has never heard of."""
+
+
 @router.get("/v1/controls")
 async def list_controls(request: Request) -> Response:
     """The orders in force."""
@@ -99,10 +105,12 @@ def _add_order(name: str, order: Order, aim: Target | None, meaning: str) -> Non
             said.get("name", ""),
             body.signature(request),
         )
-        change = operator.lift if name in LIFTING else operator.place
+        place = partial(operator.place, unseen=said.get("unseen", False))
+        change = operator.lift if name in LIFTING else place
         return Json(views.control(await change(*given)))
 
-    give.__annotations__["body"] = {None: Aimed, Target.ALL: SignedBody}.get(aim, Named)
+    aimed = Aimed if name in LIFTING else Stopping
+    give.__annotations__["body"] = {None: aimed, Target.ALL: SignedBody}.get(aim, Named)
     router.post(f"/v1/controls/{name}", name=name.replace("-", "_"), description=meaning)(give)
 
 

@@ -1,6 +1,7 @@
 """The forms: signing in, and those that change something."""
 
 import secrets
+from functools import partial
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
@@ -73,7 +74,8 @@ async def pause(request: Request) -> Response:
     target = choice("target", Target, form.get("target")) or Target.ALL
     if target in (Target.GRANT, Target.BRANCH):
         raise HTTPException(422, "A grant or a branch can't be paused.")
-    give = operator.lift if form.get("resume") else operator.place
+    place = partial(operator.place, unseen=bool(form.get("unseen")))
+    give = operator.lift if form.get("resume") else place
     await give(Order.PAUSE, target, form.get("name") or "", form.signature)
     return redirect("/")
 

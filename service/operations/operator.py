@@ -2,9 +2,10 @@
 
 import dataclasses
 import logging
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from difflib import get_close_matches
 from functools import partial
 from typing import Any, TypedDict, Unpack
 
@@ -36,6 +37,7 @@ from onceward.ledger import (
     controls,
     facts,
     history,
+    names,
     schema,
     search,
     tokens,
@@ -61,6 +63,16 @@ class Given(TypedDict, total=False):
 def _leave(waiter: Caller, draft: Draft) -> bool:
     turns.leave(draft, waiter.request_id)
     return actions.gone_on(draft.record)
+
+
+def _nearest(name: str, known: Iterable[str]) -> str:
+    """Those that are spelt alike or share a part, as "prod" and "acme/prod" do, or else any."""
+    typed, spelt = name.casefold(), {each: each.casefold() for each in sorted(known)}
+    close = get_close_matches(typed, set(spelt.values()))
+    near = [each for it in close for each in spelt if spelt[each] == it]
+    near += [each for each, it in spelt.items() if (typed in it or it in typed) and it not in close]
+    listed = ", ".join((near or list(spelt))[:SHOWN])
+    return listed and (f" Did you mean {listed}?" if near else f" It knows {listed}.")
 
 
 @dataclass(frozen=True)
@@ -229,8 +241,12 @@ class Operator:
             raise ActionRefused(f"The compensating effect was not accepted. {told.message}")
         return [stands]
 
-    async def place(self, order: Order, target: Target, name: str, by: Signature) -> Control:
+    async def place(
+        self, order: Order, target: Target, name: str, by: Signature, *, unseen: bool = False
+    ) -> Control:
         name = await self._target_name(target, name)
+        if target in (Target.TYPE, Target.SCOPE, Target.DESTINATION) and not unseen:
+            await self._require_known(target, name)
         control = await self.ledger.run(controls.place, order, target, name, by)
         log.info(order.value, extra={"target": target, "target_name": name, "by": by.by})
         if order is not Order.PAUSE:
@@ -238,9 +254,12 @@ class Operator:
         return control
 
     async def lift(self, order: Order, target: Target, name: str, by: Signature) -> None:
-        name = await self._target_name(target, name, placing=False)
+        name = await self._target_name(target, name)
         if not await self.ledger.run(controls.lift, order, target, name, by):
-            raise ActionRefused(f"No {order} is in force on {target} {name}".strip() + ".")
+            others = [str(each) for each in await self.orders() if each.order is order]
+            what = "everything" if target is Target.ALL else f"{target} {name}"
+            listed = f" In force: {'; '.join(others[:SHOWN])}" * bool(others)
+            raise ActionRefused(f"No {order} is in force on {what}.{listed}")
         log.info(f"{order} lifted", extra={"target": target, "target_name": name, "by": by.by})
         await self.wake([name] if target is Target.EFFECT else None)
 
@@ -268,8 +287,7 @@ class Operator:
         except RPCError as error:
             log.warning("Temporal was not told, so waiting effects will notice later: %s", error)
 
-    async def _target_name(self, target: Target, name: str, *, placing: bool = True) -> str:
-        """A misspelt name would stop nothing, so it is checked where it can be."""
+    async def _target_name(self, target: Target, name: str) -> str:
         stored = clean_name("name", name) if target in (Target.SCOPE, Target.TYPE) else name
         if target is not Target.EFFECT and not self._commands(target, stored):
             self.holder.require_all()
@@ -283,17 +301,27 @@ class Operator:
         if target is Target.EFFECT:
             unseen = len(name) == 64 and not self.holder.limited and search.id_prefix(name)
             return unseen or (await self.resolve(name)).record.effect_id
-        if placing and target is Target.TYPE:
-            await self._identity_fields(name)
-        known = self.routes.destinations if self.routes else None
-        if placing and target is Target.DESTINATION and known is not None and name not in known:
-            raise InvalidEffect("name", f"is not a destination (known: {', '.join(known)})")
         return name
+
+    async def _require_known(self, target: Target, name: str) -> None:
+        """An order on a misspelt name would stop nothing."""
+        routes = self.routes or Routes({})
+        declared = {Target.TYPE: routes.names, Target.DESTINATION: list(routes.destinations)}
+        if name in declared.get(target, ()) or await self.ledger.read(names.known, target, name):
+            return
+        known = {*declared.get(target, ()), *await self.ledger.read(names.some, target)}
+        hint = _nearest(name, (each for each in known if self._commands(target, each)))
+        raise InvalidEffect(
+            "name",
+            f"the ledger has never heard of the {target} {name}, so nothing was done.{hint} "
+            'If the name is right, add --unseen ("unseen": true).',
+        )
 
     async def _identity_fields(self, effect_type: str) -> tuple[str, ...]:
         known = await self.ledger.read(schema.identities)
         if effect_type not in known:
-            raise InvalidEffect("type", f"is not in the ledger (known: {', '.join(known)})")
+            own = ", ".join(filter(self.holder.has_type, known))
+            raise InvalidEffect("type", f"is not in the ledger (known: {own})")
         return known[effect_type]
 
     @property

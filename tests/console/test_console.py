@@ -108,7 +108,7 @@ async def test_enter_in_a_field_decides_nothing(service, page):
     waiting, doubt = await service.accepted("approved", "ORD-1"), await parked(service, "ORD-2")
     ended, done = await service.accepted("approved", "ORD-3"), await service.post("blind", "ORD-4")
     await service.act(ended, "cancel")
-    await service.control("pause", target="scope", name="other")
+    await service.control("pause", target="scope", name="other", unseen=True)
     await sign_in(service, page)
     await page.goto(f"{service.url}/console/effects?attention=parked")
     await page.get_by_role("combobox", name="Action").select_option("resend")

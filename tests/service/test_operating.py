@@ -29,7 +29,7 @@ async def parked(service, order, action=Action.DROP):
 
 
 async def test_a_wait_holds_no_slot_and_a_resume_wakes_it_by_signal(service, order):
-    await service.control("pause", target="scope", name=order)
+    await service.control("pause", target="scope", name=order, unseen=True)
     effect_id = await service.accepted("probed", order, scope=order)
     handle, _ = await service.pending_activity(effect_id)
     assert await service.made(order) == 0
@@ -41,7 +41,7 @@ async def test_a_wait_holds_no_slot_and_a_resume_wakes_it_by_signal(service, ord
 
 
 async def test_a_block_denies_and_binds_no_payload(service, order):
-    await service.control("block", target="scope", name=order)
+    await service.control("block", target="scope", name=order, unseen=True)
     denied = await service.post("probed", order, scope=order, amount="1")
     assert (denied.status_code, denied.json()["outcome"]) == (403, "denied")
     assert (

@@ -105,7 +105,7 @@ async def test_both_clients_submit_a_batch(service, order):
 
 
 async def test_only_the_services_own_404_means_never_accepted(service, order):
-    await service.control("block", target="scope", name=order)
+    await service.control("block", target="scope", name=order, unseen=True)
     denied = (await service.post("blind", order, scope=order)).json()["effect_id"]
     async with AsyncOncewardClient(service.url, TOKEN) as client:
         assert (await client.status(denied), await client.status("f" * 64)) == (None, None)

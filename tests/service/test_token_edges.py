@@ -118,7 +118,7 @@ async def test_a_scope_is_held_to_the_limits_as_it_is_stored(operator):
     limited = operator.acting_as(Holder("ana", operator=True, scopes=("cafe*",)))
     with pytest.raises(Forbidden):
         await limited.place(Order.PAUSE, Target.SCOPE, "cafe\u0301", BY)
-    await limited.place(Order.PAUSE, Target.SCOPE, " cafeteria ", BY)
+    await limited.place(Order.PAUSE, Target.SCOPE, " cafeteria ", BY, unseen=True)
     assert [each.name for each in await operator.orders()] == ["cafeteria"]
 
 

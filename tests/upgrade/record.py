@@ -245,7 +245,7 @@ async def fill(recorder):
     paused = Refund(order_id="paused")
     await operator.place(Order.PAUSE, Target.EFFECT, effect_id(paused, scope=SCOPE), ANA)
     await story(paused)
-    await operator.place(Order.BLOCK, Target.SCOPE, "acme/blocked", ANA)
+    await operator.place(Order.BLOCK, Target.SCOPE, "acme/blocked", ANA, unseen=True)
     await story(Refund(order_id="denied"), scope="acme/blocked")
 
     # Last, so that the dump is taken while this send is in flight.
