@@ -1,5 +1,6 @@
 """One decision about many effects."""
 
+import os
 import shlex
 from contextlib import aclosing
 from dataclasses import asdict
@@ -12,10 +13,12 @@ from onceward.cli import lazy
 from onceward.cli.common import app, out, plain, print_json, progress_bar, spread
 from onceward.cli.operating import Detached, Filters, Rehearsed, operate
 from onceward.core import values
-from onceward.core.errors import InvalidEffect
+from onceward.core.errors import ActionRefused, InvalidEffect
 from onceward.core.protocol.actions import Verb
 
 SHOWN = 10
+# These stop a send or only ask, so the more that they reach, the better.
+_UNHELD = (Verb.CANCEL, Verb.PROBE)
 
 
 @app.command()
@@ -44,16 +47,31 @@ def bulk(
         if isinstance(value, str) and not value.strip():  # An unset shell variable, most likely.
             name = {"text": "ID", "effect_type": "type"}.get(field, field)
             raise InvalidEffect(name, "is empty, which would match every effect")
-    versions = lazy.selection.read(only) if only else None
-
+    listed = lazy.selection.read(only) if only else None
+    home = lazy.Settings.from_environment().home
     gone: list[str] = []
+    kept = False
 
     async def work(
         operator: "lazy.Operator",
     ) -> tuple["lazy.bulk.Plan", "lazy.bulk.Progress | None"]:
-        planned = await lazy.bulk.plan(operator, filters.wanted, verb, versions, detached)
+        nonlocal listed, kept
+        ledger_id = await operator.ledger.read(lazy.facts.ledger_id)
+        rehearsal = lazy.rehearsals.Rehearsal(home, ledger_id, os.getuid(), verb, filters, detached)
+        if execute and listed is None and verb not in _UNHELD:
+            listed = rehearsal.shown()
+        if execute and listed is None and verb.sends:
+            raise ActionRefused(
+                f"`bulk {verb}` sends only what a dry run or a file has shown. Run this command "
+                "without --execute first, or add --only FILE. Nothing was done."
+            )
+        planned = await lazy.bulk.plan(operator, filters.wanted, verb, listed, detached)
         gone.extend(await lazy.bulk.why_gone(operator, planned))
         if signature is None:
+            if save or only:  # The file decides from here on, and rows may be deleted from it.
+                rehearsal.forget()
+            elif verb not in _UNHELD:
+                kept = rehearsal.keep([*planned.records, *planned.gone])
             return planned, None
         with progress_bar(verb, len(planned.records)) as advance:
             async with aclosing(lazy.bulk.drain(operator, planned, signature, rate)) as steps:
@@ -61,6 +79,7 @@ def bulk(
                 async for step in steps:
                     last = step
                     advance()
+        rehearsal.forget()
         return planned, last
 
     planned, ended = operate(options.ledger, work)
@@ -69,7 +88,8 @@ def bulk(
     if options.json:
         ids = [record.effect_id for record in planned.records]
         document = {"verb": verb, "executed": execute, "matched": planned.matched, "effects": ids}
-        left_alone = {"changed": planned.changed, "unlisted": planned.unlisted} if only else {}
+        left_alone = {"changed": planned.changed, "unlisted": planned.unlisted}
+        left_alone = {} if listed is None else left_alone
         left_alone |= {"gone": len(planned.gone)} if planned.gone else {}
         approving = {"fields": planned.fields} if verb is Verb.APPROVE else {}
         print_json(document | left_alone | approving | (_counts(ended) if ended else {}))
@@ -80,7 +100,7 @@ def bulk(
         _print_left_alone(planned)
     else:
         # A filter may have narrowed the file, which then holds more than was shown.
-        _print_plan(planned, save or (only if filters == Filters() else None))
+        _print_plan(planned, save or (only if filters == Filters() else None), kept)
     if gone and not options.json:
         out.print(
             f"Left alone: {len(planned.gone):,} whose workflows have gone on without them, and may "
@@ -98,15 +118,15 @@ def _counts(ended: "lazy.bulk.Progress") -> dict[str, int]:
 def _print_left_alone(plan: "lazy.bulk.Plan") -> None:
     if plan.changed or plan.unlisted:
         out.print(
-            f"Left alone: {plan.changed:,} changed since the file was written, "
+            f"Left alone: {plan.changed:,} changed since the dry run or the file, "
             f"and {plan.unlisted:,} not in it."
         )
 
 
-def _print_plan(plan: "lazy.bulk.Plan", file: Path | None) -> None:
+def _print_plan(plan: "lazy.bulk.Plan", file: Path | None, kept: bool) -> None:
     count = len(plan.records)
     out.print(f"{plan.matched:,} match, and {plan.verb} is possible for {count:,}.")
-    shown = count if plan.verb is Verb.APPROVE else SHOWN
+    shown = count if plan.verb.sends else SHOWN
     for record in plan.records[:shown]:
         subject = record.subject
         identity = ", ".join(subject.identity.values())
@@ -118,6 +138,12 @@ def _print_plan(plan: "lazy.bulk.Plan", file: Path | None) -> None:
     _print_left_alone(plan)
     if count:
         out.print(f"For each: {plan.verb.meaning}")
+        if kept:
+            out.print(
+                "Nothing was changed. To do it to exactly these, add --execute --reason TEXT."
+            )
+            out.print("To leave some out, add --save FILE instead.")
+            return
         first = "" if file else "add --save FILE, check that file, and then "
         out.print(f"Nothing was changed. To do it to exactly these, {first}run:")
         held = f"--only {shlex.quote(str(file or 'FILE'))} --execute --reason TEXT"

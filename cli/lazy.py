@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         bulk,
         export,
         issuing,
+        rehearsals,
         results,
         selection,
         settlement,
@@ -36,7 +37,9 @@ else:
         "onceward.service": "config server",
         "onceward.service.mcp": "drafting serving",
         "onceward.service.config.settings": "Settings",
-        "onceward.service.operations": "bulk export issuing results selection settlement views",
+        "onceward.service.operations": (
+            "bulk export issuing rehearsals results selection settlement views"
+        ),
         "onceward.service.operations.operator": "Operator",
         "onceward.service.runtime": "cluster doctor logs node tokens",
         "onceward.service.submit": "adoption sheets statement submission",

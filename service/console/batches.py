@@ -47,8 +47,9 @@ async def watch(request: Request, name: str) -> Response:
     signed_in(request)
     job = _job(request, name)
     shown, fields = [] if job.task else job.plan.records, job.plan.fields
+    shown = shown if job.plan.verb.sends else shown[:SHOWN]
     if job.plan.verb is not Verb.APPROVE:
-        fields = await state_of(request).ledger.read(search.fields, shown := shown[:SHOWN])
+        fields = await state_of(request).ledger.read(search.fields, shown)
     running = job.task and not job.task.done()
     gone = [] if job.task else await bulk.why_gone(operator_of(request), job.plan)
     return render(

@@ -1,7 +1,7 @@
 """A file that names effects, each at the version that a person looked at."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from onceward.core import values
@@ -15,12 +15,12 @@ _NEEDED = {tabular.key(name): name for name in ("effect_id", "version")}
 _SAVED = ("effect_id", "version", "type", "scope", "identity", "destination", "reference", "state")
 
 
-def save(path: Path, records: Sequence[Record]) -> None:
+def save(path: Path, records: Iterable[Record], columns: Sequence[str] = _SAVED) -> None:
     format = Format.JSONL if tabular.is_json_lines(path) else Format.CSV
     try:
         # Never over another: the rows that a person deleted from it would come back.
         with path.open("x", encoding="utf-8", newline="") as file:
-            file.write(rendered(map(views.summary, records), format, _SAVED, heading=True))
+            file.write(rendered(map(views.summary, records), format, columns, heading=True))
     except FileExistsError:
         raise ConfigError(f"--save: {path} exists already; name a new file") from None
 

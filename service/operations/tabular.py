@@ -57,8 +57,8 @@ class Text:
     """A file's lines, which can be read again and again. They are kept on disk, not in memory."""
 
     def __init__(self, path: Path, encoding: str | None, most_rows: int = values.MAX_BATCH) -> None:
-        """An empty encoding is UTF-8, or what a byte-order mark says. With `None`, only the ASCII
-        in the file can be relied on."""
+        """An empty encoding is UTF-8, or what a byte-order mark says. So is `None`, but it passes
+        over what it can't decode, so only the ASCII in the file can be relied on."""
         self._most_rows = most_rows
         self._copy = tempfile.TemporaryFile("w+", encoding="utf-8", errors="surrogatepass")  # noqa: SIM115
         weakref.finalize(self, self._copy.close)
@@ -69,11 +69,10 @@ class Text:
         with path.open("rb") as file:
             if file.peek(4).startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
                 raise UnusableFile('it is a workbook or an archive; save it as "CSV UTF-8"')
-            encoding = json.detect_encoding(file.peek(4)) if encoding == "" else encoding
+            errors = "replace" if encoding is None else None
+            encoding = encoding or json.detect_encoding(file.peek(4))
             try:
-                decoded = io.TextIOWrapper(
-                    file, encoding or "utf-8", None if encoding else "replace"
-                )
+                decoded = io.TextIOWrapper(file, encoding, errors)
                 while part := decoded.readline(1 << 20):
                     if "\x00" in part:
                         raise UnusableFile(f"it holds NUL characters; {cure}")
@@ -83,11 +82,11 @@ class Text:
                     line, start = line + part.endswith("\n"), start or part.strip()[:1]
             except LookupError:
                 raise UnusableFile(
-                    f"--encoding: {shown(str(encoding))} is not a text encoding"
+                    f"--encoding: {shown(encoding)} is not a text encoding"
                 ) from None
             except UnicodeError as error:
                 line += getattr(error, "object", b"")[: getattr(error, "start", 0)].count(b"\n")
-                name = str(encoding).upper().removesuffix("-SIG")
+                name = encoding.upper().removesuffix("-SIG")
                 raise UnusableFile(f"line {line}: is not {name}; {cure}") from None
         self.start = start
         """Its first character that is not blank."""

@@ -429,6 +429,7 @@ async def test_nothing_is_sent_for_a_workflow_that_has_refunded(
         reopen = ("reopen", failed.effect_id, "--version", failed.version)
         for refused in (
             await command(*reopen, status=2),
+            await command("bulk", "reopen"),
             await command("bulk", "reopen", "--execute", status=1),
         ):
             said = " ".join((refused.stdout + refused.stderr).split())

@@ -183,3 +183,20 @@ async def test_only_a_worker_serves_metrics_without_a_token(service):
     async with httpx.AsyncClient(timeout=30) as http:
         assert (await http.get(f"{service.url}/metrics")).status_code == 401
         assert "onceward_ledger_up 1.0" in (await http.get(f"http://127.0.0.1:{port}/metrics")).text
+
+
+async def test_a_bulk_resend_needs_a_dry_run_and_keeps_to_its_versions(service, order):
+    again, kept = [await parked(service, f"{order}-{n}", order) for n in range(2)]
+    command, execute = ("bulk", "resend", "--scope", order), ("--execute", "--reason", "lost")
+    await service.cli(*command, *execute, status=2)
+    await service.cli(*command)
+    await service.cli("bulk", "abandon", "--scope", order)
+    service.proxy.add(landed := Fault(Action.LOSE_REPLY, marker=f"{order}-0"))
+    await service.act(again, "resend")
+    await service.proxy.struck(landed)
+    await service.until(again, hold="parked")
+    assert "1 changed since" in (await service.cli(*command, *execute, status=1)).stdout
+    await service.until(kept, state="SETTLED_COMMITTED")
+    assert [await service.made(f"{order}-{n}") for n in range(2)] == [1, 1]
+    abandoned = await service.cli("bulk", "abandon", "--scope", order, *execute, status=1)
+    assert "0 done" in abandoned.stdout

@@ -25,6 +25,8 @@ def read(tmp_path):
         f'"effect_id","identity","version"\r\n"{A}","{{""id"":""1""}}","4"\r\n"{B}","","12"\r\n',
         f"\ufeffsep=;\r\nVersion;Effect ID;;\r\n;;;\r\n4;{A};;\r\n\r\n12;{B};seen, twice\r\n",
         f"effect_id\tnote\tversion\n{A}\t\xe9\t4\n{B}\t\t12\n{A}\t\t4".encode("cp1252"),
+        f"effect_id\tversion\r\n{A}\t4\r\n{B}\t12\r\n".encode("utf-16"),
+        f"\ufeffeffect_id,version\n{A},4\n{B},12".encode("utf-16-be"),
         pytest.param(f'events;effect_id;version\n"{"x," * 500_000}";{A};4\n;{B};12', id="huge"),
         f'{{"effect_id": "{A}", "version": 4}}\n\n{{"version": 12, "effect_id": "{B}"}}\n',
     ],
@@ -43,7 +45,7 @@ def test_saved_forms_name_the_same_versions(read, content):
         (f"effect_id,version\n{A},4\n{A},5", "line 3: an earlier line has another version"),
         (f'{{"effect_id": "{A}", "version": true}}', "line 1: 'True' is not a version"),
         (f'{{"effect_id": "{A}", "version": 4}}\n[', "line 2: .*is not JSON"),
-        ("effect_id,version".encode("utf-16"), 'save it as "CSV UTF-8"$'),
+        (b"effect_id\x00,version", 'save it as "CSV UTF-8"$'),
     ],
 )
 def test_a_refusal_names_the_cause(read, content, cause):
