@@ -45,14 +45,14 @@ def _act(verb: Verb, seen: Seen, signed: Signed, config: Path | None = None, **d
 
 
 def _add_plain(verb: Verb) -> None:
-    @app.command(verb, help=verb.meaning)
+    @app.command(verb.value, help=verb.meaning)
     @spread
     def decide(seen: Seen, signed: Signed) -> None:
         _act(verb, seen, signed)
 
 
 def _add_sending(verb: Verb) -> None:
-    @app.command(verb, help=verb.meaning)
+    @app.command(verb.value, help=verb.meaning)
     @spread
     def decide(seen: Seen, signed: Signed, detached: Detached = False) -> None:
         _act(verb, seen, signed, detached=detached)

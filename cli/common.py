@@ -4,11 +4,12 @@ import asyncio
 import gc
 import inspect
 import itertools
+import logging
 import os
 import signal
 import sys
 from collections.abc import Callable, Coroutine, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import is_dataclass
 from functools import wraps
 from pathlib import Path
@@ -32,6 +33,10 @@ err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ConfigFile = Annotated[Path, typer.Option("--config", help="The configuration file.")]
+Where = Annotated[
+    list[str] | None,
+    typer.Option(metavar="COLUMN=VALUE", help="Take only such rows, as done. Repeatable."),
+]
 DEFAULT_CONFIG = Path("onceward.toml")
 
 
@@ -99,8 +104,20 @@ def progress_bar(label: str, total: int | None) -> Iterator[Callable[[], None]]:
         yield advance
 
 
-def run(work: Coroutine[Any, Any, T]) -> T:
+def _forward_temporals_log() -> None:
+    """Its core would write to standard output, ahead of our JSON or amid MCP's messages."""
+    from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
+
+    forwarding = LogForwardingConfig(logging.getLogger("onceward.temporal"))
+    telemetry = TelemetryConfig(logging=LoggingConfig(LoggingConfig.default.filter, forwarding))
+    with suppress(RuntimeError):  # A module that the configuration imports has chosen its own.
+        Runtime.set_default(Runtime(telemetry=telemetry))
+
+
+def run(work: Coroutine[Any, Any, T], *, temporal: bool = True) -> T:
     """Run to the end. Ctrl-C, SIGTERM and a closed terminal all unwind it in order."""
+    if temporal:
+        _forward_temporals_log()
 
     # What has been imported lives for good, so the collector need not keep walking it.
     gc.freeze()

@@ -117,4 +117,4 @@ def _read(ledger: str | None, query: Callable[["lazy.Ledger"], Awaitable[T]]) ->
         async with lazy.Ledger(address).existing(upgrade=False) as opened:
             return await query(opened)
 
-    return run(main())
+    return run(main(), temporal=False)

@@ -44,3 +44,28 @@ def test_text_survives_any_locale(tmp_path, env):
     (tmp_path / "é.csv").write_text("order_id,amount\na,5€\n", encoding="utf-8")
     refusal = onceward(*command, cwd=tmp_path, env=env, status=2).stderr
     assert re.search(r"(?s)é\.csv.*'5€'", refusal)
+
+
+def test_a_misspelt_command_is_offered_the_right_one(tmp_path):
+    assert "Did you mean 'cancel'" in onceward("cancle", cwd=tmp_path, status=2).stderr
+    assert {type(name) for name in typer.main.get_command(app).commands} == {str}
+
+
+def test_the_warnings_of_temporals_core_go_to_standard_error(tmp_path, temporal_address):
+    (tmp_path / "onceward.toml").write_text(
+        '[effects.note]\ndestination = "pad"\nfields = { key = "string" }\nidentity = ["key"]\n'
+        '[destinations.pad]\nkind = "http"\nurl = "http://127.0.0.1:1"\nsend_timeout = "0.1s"\n'
+    )
+    (tmp_path / "in.csv").write_text("key\na\n")
+    # A namespace that is missing draws a warning at once, where an outage takes seconds.
+    env = {"TEMPORAL_ADDRESS": temporal_address, "TEMPORAL_NAMESPACE": "missing"}
+    command = ("submit", "in.csv", "--scope", "acme", "--wait", 0, "--json")
+    done = onceward(*command, cwd=tmp_path, env=env, status=1)
+    assert json.loads(done.stdout)["counts"] == {"pending": 1}
+    assert "sdk_core" in done.stderr
+
+
+def test_importing_sets_no_temporal_runtime():
+    modules = "onceward.plugin, onceward.cli.main, onceward.service.runtime.node"
+    code = f"import {modules}, temporalio.runtime as it; it.Runtime.prevent_default()"
+    subprocess.run([sys.executable, "-c", code], check=True)
