@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from onceward.cli import lazy
-from onceward.cli.common import app, out, plain, show, spread
+from onceward.cli.common import Where, app, out, plain, show, spread
 from onceward.cli.operating import Filters, Rehearsed, operate
 
 SHOWN = 10
@@ -26,10 +26,7 @@ def settle(
         str | None,
         typer.Option(metavar="HEADING", help="The provider's ids. By default, destination_id."),
     ] = None,
-    where: Annotated[
-        list[str] | None,
-        typer.Option(metavar="COLUMN=VALUE", help="Take only such rows, as done. Repeatable."),
-    ] = None,
+    where: Where = None,
     encoding: Annotated[str, typer.Option(help="If not UTF-8 or UTF-16, such as cp1252.")] = "",
     scope: Annotated[str | None, typer.Option(help=f"{_COVERS} in this scope.")] = None,
     since: Annotated[str | None, typer.Option(help=f"{_COVERS} first seen from then.")] = None,

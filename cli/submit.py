@@ -13,6 +13,7 @@ from onceward.cli.common import (
     DEFAULT_CONFIG,
     ConfigFile,
     Json,
+    Where,
     app,
     progress_bar,
     run,
@@ -57,6 +58,9 @@ def submit(
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check, and send nothing.")] = False,
     wait: Annotated[float, typer.Option(min=0, help="Seconds to wait for a row's outcome.")] = 120,
+    unseen: Annotated[
+        bool, typer.Option("--unseen", help="Send to a new scope rows that another scope has.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Check every row of a file, then perform each once. Safe to run twice."""
@@ -76,6 +80,8 @@ def submit(
         logging.basicConfig(level=logging.WARNING, format="%(message)s")
         node = lazy.node.Node(loaded, lazy.Settings.from_environment())
         async with node.running():
+            if not unseen:
+                await lazy.submission.check_scope(node.ledger, rows)
             with progress_bar("Submitting", len(rows)) as advance:
                 await submission.run(node.intake, wait, advance)
 
@@ -99,11 +105,14 @@ def adopt(
         typer.Option("--type", help="A declared type, or MODULE:FUNCTION for one with @once."),
     ] = None,
     config: ConfigFile = DEFAULT_CONFIG,
+    where: Where = None,
 ) -> None:
     """Record effects that happened before Onceward. A dry run unless you add --execute."""
     by, adoption = run_.signature, lazy.adoption
     model, destination = adoption.model_of(effect_type, source.scope, config)
-    how = lazy.sheets.Reading(**source.how, with_ids=True, most_rows=adoption.MOST_ROWS)
+    how = lazy.sheets.Reading(
+        **source.how, with_ids=True, where=where or (), most_rows=adoption.MOST_ROWS
+    )
     with progress_bar("Checking", None) as advance:
         rows = lazy.sheets.Rows(source.file, model, source.scope, how, "adopted", advance)
     with progress_bar("Adopting" if by else "Comparing", rows.count) as advance:
@@ -114,7 +123,7 @@ def adopt(
     lines = [f"line {it['line']}: {it['message']}" for it in report.differences[:50]]
     lines += [f"and {differs - 50:,} more"] if differs > 50 else []
     done = f"{new:,} {'adopted' if by else 'to adopt'}"
-    lines.append(f"{done}, {known:,} already in the ledger, {differs:,} that differ from it.")
+    lines.append(f"{done}, {known:,} already in the ledger, {differs:,} that are left alone.")
     lines += [] if by else ["Nothing was changed. To do it, add --execute --reason TEXT."]
     counts = {"executed": bool(by), "adopted": new, "known": known, "differs": differs}
     show(run_.json, counts | {"differences": report.differences}, *lines)

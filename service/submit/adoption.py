@@ -91,7 +91,10 @@ async def run(
         effect_id, found_as = row.intent.subject.effect_id, row.destination_id
         turn = partial(adopt, route=route, intent=row.intent, found_as=found_as, by=by)
         needs = Needs.of_objects(route.destination, [found_as], fields=False)
-        verdict, how = await ledger.apply(effect_id, turn, needs)
+        if row.doubt:
+            verdict, how = Adoption.DIFFERS, row.doubt
+        else:
+            verdict, how = await ledger.apply(effect_id, turn, needs)
         if verdict is Adoption.NEW and found_as and not by:  # The ledger has not seen those rows.
             first = lines.setdefault(found_as, row.line)
             if first != row.line:

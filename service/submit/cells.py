@@ -25,7 +25,13 @@ _ERROR = re.compile(r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!|SPILL!|##+)")
 # 1.23E+11, 9410.0 and 1,234,567.
 _REFORMATTED = re.compile(r"\d([.,]\d+)?[Ee]\+\d+|\d[.,]\d+E\d+|\d{3,}[.,]00?|\d{1,3}(,\d{3})+")
 # A sum that has gone stale, or stands among names, shows in nothing but its label.
-_TOTAL = re.compile(r"(grand |sub-?)?totals?:?|sum:?", re.IGNORECASE)
+_CURRENCY = r"(?-i:[A-Z]{3})|[$€£¥]|\(.*\)"
+_TOTAL = re.compile(
+    rf"(({_CURRENCY}) )?((grand |sub-?|sous-)?tota(l[es]?|al)( amount| général)?|sum(m[ae])?|somme"
+    r"|(gesamt|zwischen|end)(summe|betrag)|(ins)?gesamt|razem|итого|всего|合計|合计|总计|小計|小计|합계)"
+    rf"( (in )?({_CURRENCY}))?( ?:)?",
+    re.IGNORECASE,
+)
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 

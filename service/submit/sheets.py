@@ -4,10 +4,11 @@ import re
 import tempfile
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, replace
 from decimal import Decimal
+from functools import lru_cache
 from math import isclose
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from onceward.service.operations import tabular
 from onceward.service.operations.tabular import UnusableFile, key, shown
 from onceward.service.submit import cells
 from onceward.service.submit.cells import Mark
+from onceward.service.submit.statuses import Status, Statuses
 
 _ID = "destination_id"
 _WHOLE = "must be a whole number, with no decimal mark or exponent; in cents, 25.00 is 2500"
@@ -33,6 +35,8 @@ class Row:
     line: int
     intent: Intent
     destination_id: str | None = None
+    doubt: str = ""
+    """Why it does not show that the effect happened."""
 
     @property
     def view(self) -> dict[str, Any]:
@@ -49,7 +53,8 @@ class Reading:
     mark: Mark | None = None
     ignored: Collection[str] = ()
     with_ids: bool = False
-    """A column may give each object's id at the destination."""
+    """It lists what has happened, so columns may give each object's id and its status."""
+    where: Sequence[str] = ()
     most_rows: int = values.MAX_BATCH
 
 
@@ -85,12 +90,16 @@ class Rows:
                 reader.check_sums()
             except UnusableFile as error:
                 reader.problems.insert(0 if dropped else len(reader.problems), str(error))
-        if problems := reader.problems or ([] if self.count else ["it has no rows"]):
+        self._undone = reader.undone
+        empty = "it has no rows" + " that --where chooses" * bool(how.where)
+        if problems := reader.problems or ([] if self.count else [empty]):
             raise tabular.refusal(f"{path}: nothing was {verb}", problems, dropped)
 
     def __iter__(self) -> Iterator[Row]:
         self._checked.seek(0)
-        return map(msgspec.json.Decoder(Row).decode, self._checked)
+        for row in map(msgspec.json.Decoder(Row).decode, self._checked):
+            doubt = self._undone.get(row.destination_id)
+            yield replace(row, doubt=doubt) if doubt and not row.doubt else row
 
 
 def read(path: Path, model: type[Effect], scope: str, **how: Any) -> list[Row]:
@@ -161,7 +170,10 @@ class _Reader:
         self.required = [name for name in self.kinds if name in self.declared.required]
         self.with_ids = how.with_ids and _ID not in self.kinds
         self.kinds |= {_ID: str} if self.with_ids else {}
-        self.problems: list[str] = []
+        self.how, self.problems = how, list[str]()
+        self.undone: dict[str | None, str] = {}
+        """By the object's id. To leave out the row of its failure does not undo that."""
+        self._statuses = lru_cache(64)(self._statuses_under)
         self.sums = {name: _Sums() for name in sorted(self.numeric - {*self.declared.identity})}
 
     def read_json_lines(self, text: tabular.Text) -> Iterator[Row | None]:
@@ -171,16 +183,21 @@ class _Reader:
             except InvalidEffect as error:
                 self.problems.append(f"line {line}: {error}")
                 yield None
-            else:
-                yield self._row(
-                    line, {k: v for k, v in given.items() if key(k) not in self.ignored}
-                )
+                continue
+            header, status = tuple(given), Status()
+            if self.how.with_ids:
+                row = ["" if it is None else str(it).strip() for it in given.values()]
+                status = self._status(line, header, row)
+            if status.chosen:
+                fields = {k: given[k] for at, k in enumerate(header) if not self._skips(header, at)}
+                yield self._row(line, fields, status.doubt)
 
     def read_csv(self, text: tabular.Text) -> Iterator[Row | None]:
         wanted = f"the fields of {self.declared.name} ({', '.join(self.kinds)})"
         sheet = tabular.sheet_of(text, self._named, wanted)
         (header_line, header), body = sheet.header, sheet.body
-        columns = self._columns(header_line, header)
+        headings = tuple(header)
+        columns = self._columns(header_line, headings)
         if self.problems:
             return
 
@@ -206,9 +223,34 @@ class _Reader:
                 )
             elif list(filter(None, row)) == list(filter(None, header)):
                 self.problems.append(f"line {line}: repeats the header; remove it")
+            elif (status := self._status(line, headings, row)).chosen:
+                made = self._from_cells(line, by_field(row), marks, status.doubt)
             else:
-                made = self._from_cells(line, by_field(row), marks)
+                continue
             yield made
+
+    def _statuses_under(self, header: tuple[str, ...]) -> tuple[Statuses, int | None]:
+        """And the column of ids. A field is what was asked for, whatever its name."""
+        fields = {at: field for at, it in enumerate(header) if (field := self._named(it))}
+        id_at = next((at for at in fields if fields[at] == _ID and self.with_ids), None)
+        return Statuses(list(header), fields, self.how.where), id_at
+
+    def _status(self, line: int, header: tuple[str, ...], row: list[str]) -> Status:
+        if not self.how.with_ids:
+            return Status()
+        statuses, id_at = self._statuses(header)
+        status = statuses.read(row)
+        if status.doubt and id_at is not None and any(row[id_at : id_at + 1]):
+            with suppress(ValueError):
+                self.undone.setdefault(cells.text(row[id_at]), f"line {line}: {status.doubt}")
+        return status
+
+    def _skips(self, header: tuple[str, ...], at: int) -> bool:
+        """Whether a column is no field. One that is ignored is still read for a status."""
+        if key(header[at]) in self.ignored:
+            return True
+        stating = self.how.with_ids and at in self._statuses(header)[0].stating
+        return stating and not self._named(header[at])
 
     def _named(self, heading: str) -> str | None:
         if heading in self.kinds:
@@ -216,10 +258,10 @@ class _Reader:
         alike = [field for field in self.kinds if key(field) == key(heading)]
         return alike[0] if len(alike) == 1 else None
 
-    def _columns(self, line: int, header: list[str]) -> dict[str, int]:
+    def _columns(self, line: int, header: tuple[str, ...]) -> dict[str, int]:
         columns: dict[str, int] = {}
         for at, heading in enumerate(header):
-            if not heading or key(heading) in self.ignored:
+            if not heading or self._skips(header, at):
                 continue
             where = f"line {line}, column {at + 1}: {shown(heading)}"
             if (field := self._named(heading)) is None:
@@ -243,7 +285,7 @@ class _Reader:
         )
 
     def _from_cells(
-        self, line: int, row: dict[str, str], marks: dict[str, set[Mark]]
+        self, line: int, row: dict[str, str], marks: dict[str, set[Mark]], doubt: str
     ) -> Row | None:
         fields, before = {}, len(self.problems)
         for field, cell in row.items():
@@ -252,7 +294,7 @@ class _Reader:
                     fields[field] = self._value(field, cell, marks)
                 elif field in self.required:
                     raise ValueError("is empty")
-        return self._row(line, fields) if len(self.problems) == before else None
+        return self._row(line, fields, doubt) if len(self.problems) == before else None
 
     def _value(self, field: str, cell: str, marks: dict[str, set[Mark]]) -> object:
         kind = self.kinds[field]
@@ -269,7 +311,7 @@ class _Reader:
             return values.parse_input(field, cell)
         return cell
 
-    def _row(self, line: int, fields: dict[str, Any]) -> Row | None:
+    def _row(self, line: int, fields: dict[str, Any], doubt: str) -> Row | None:
         with self._blamed(line):
             found_as = fields.pop(_ID, None) if self.with_ids else None
             for field, it in fields.items():
@@ -283,7 +325,8 @@ class _Reader:
                 amount = values.loads(intent.payload).get(field)
                 amount = float(Decimal(amount)) if isinstance(amount, Decimal | int) else 0
                 sums.add((line, ", ".join(ids)), " ".join(map(cells.look, ids)), amount)
-            return Row(line, intent, None if found_as in (None, "") else clean_name(_ID, found_as))
+            found_as = None if found_as in (None, "") else clean_name(_ID, found_as)
+            return Row(line, intent, found_as, doubt)
         return None
 
     def check_repeat(self, row: Row, firsts: Firsts) -> None:

@@ -1,6 +1,7 @@
 """Seeing a file's rows through, and the report of what became of each."""
 
 import asyncio
+import math
 import time
 import uuid
 from collections.abc import Callable
@@ -9,12 +10,16 @@ from typing import Any
 
 from onceward import ConfigError, LedgerUnavailable, OutcomeKind
 from onceward.core.model.callers import Caller
+from onceward.core.model.controls import Target
 from onceward.core.model.outcome import Outcome, flat, unreachable
+from onceward.core.protocol.admit import differing
+from onceward.ledger import Ledger, names, search
 from onceward.service.operations.export import csv_text
 from onceward.service.runtime.intake import Intake
 from onceward.service.submit.sheets import Row
 
 AT_ONCE = 400
+SAMPLE = 100
 COLUMNS = ("outcome", "destination_id", "reference", "effect_id", "message")
 _INTERRUPTED = "Interrupted, so this may have happened. Submit the file again to find out."
 _NOT_SUBMITTED = "This run did not reach the row. Submit the file again."
@@ -75,6 +80,26 @@ class Submission:
         ]
         # With a byte-order mark, or Excel would read it in the system's code page.
         path.write_text(csv_text(table), encoding="utf-8-sig", newline="")
+
+
+async def check_scope(ledger: Ledger, rows: list[Row]) -> None:
+    """Under a misspelt scope, a file that has been paid would be paid again."""
+    scope = rows[0].intent.subject.scope
+    if await ledger.read(names.known, Target.SCOPE, scope):
+        return
+    for row in rows[:: math.ceil(len(rows) / SAMPLE)]:
+        subject = row.intent.subject
+        rarest = max(subject.identity.values(), key=len)
+        page = await ledger.read(
+            search.find, search.Filter(rarest, effect_type=subject.effect_type)
+        )
+        for record in page.records:
+            same = record.binding and record.subject.identity == subject.identity
+            if same and not differing(record, row.intent):
+                raise ConfigError(
+                    f"--scope: the ledger has never heard of {scope}, and has line {row.line} in "
+                    f"{record.subject.scope}. Nothing was sent. If it is right, add --unseen."
+                )
 
 
 def check_report(path: Path, source: Path) -> None:

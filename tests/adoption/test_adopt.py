@@ -42,9 +42,9 @@ async def counter(tmp_path):
 
 @pytest.fixture
 def adopt(counter, tmp_path):
-    async def adopt(content, by=ANA):
+    async def adopt(content, by=ANA, **how):
         (path := tmp_path / "old.csv").write_text(content)
-        rows = sheets.Rows(path, Refund, "acme", sheets.Reading(with_ids=True), "adopted")
+        rows = sheets.Rows(path, Refund, "acme", sheets.Reading(with_ids=True, **how), "adopted")
         route = counter.engine.routes["refund.create"]
         return await adoption.run(counter.ledger, Refund, route, rows, by, lambda: None)
 
@@ -97,6 +97,37 @@ async def test_a_row_that_differs_is_reported_and_the_rest_go_in(
     assert difference["line"] == 3
     assert message in difference["message"]
     assert await counter.record() == before
+
+
+@pytest.mark.parametrize(
+    ("content", "ignored"),
+    [
+        ("order_id,amount,Status\n1,5,succeeded\n9410,180,failed", ()),
+        ("order_id,amount,Status\n1,5,paid\n9410,180,Canceled", ["status"]),
+        ("order_id,amount,Status\n1,5,paid\n9410,180,Unclaimed", ["status"]),
+        ("order_id,amount,failure_code\n1,5,\n9410,180,R01", ["failure_code"]),
+        (
+            '\n{"order_id": "1", "amount": 5, "success": true}'
+            '\n{"order_id": "9410", "amount": 180, "success": false}',
+            (),
+        ),
+    ],
+)
+async def test_a_row_that_failed_is_left_alone_and_can_still_be_paid(
+    counter, adopt, content, ignored
+):
+    report = await adopt(content, ignored=ignored)
+    assert report.counts == {Adoption.NEW: 1, Adoption.DIFFERS: 1}
+    assert [each["line"] for each in report.differences] == [3]
+    assert (await counter.run(FIRST)).kind is OutcomeKind.COMMITTED
+    assert len(counter.till.made) == 1
+
+
+async def test_where_chooses_and_vouches_but_hides_no_failure(adopt):
+    rows = "1,5,a,Betaald\n2,5,b,Betaald\n2,5,b,failed\n3,5,c,Open\n"
+    report = await adopt(f"{HEAD.strip()},Status\n{rows}", where=["status=betaald"])
+    assert report.counts == {Adoption.NEW: 1, Adoption.DIFFERS: 1}
+    assert report.differences[0]["message"].startswith("line 4: 'Status' is 'failed'")
 
 
 async def test_what_waits_to_be_sent_is_then_not_sent(counter, adopt):

@@ -141,14 +141,18 @@ def test_plain_cents_are_read(read, content, mark):
         ("A1;10|A2;20|Netto;30|MwSt;5,70|Brutto;35,70", [4]),
         ("A1;10|A2;20|Saldo;-30", [4]),
         ("A1;10|Bonus;5|A2;20|Summe;35", [5]),
+        ("ORD-1;10|ORD-2;20|Summe;25", [4]),
+        ("Ann;10|Bo;20|Gesamtbetrag:;7", [4]),
+        ("A1;10|A2;7|A3;20|A4;9|Total EUR;30|USD Total;16", [6, 7]),
+        ("A1;10|A2;7|Total (3 orders);30", [4]),
         ("A1;33,33|A2;33,33|A3;33,33|Summe;100,00", [5]),
     ],
 )
 def test_a_row_of_totals_is_refused(read, rows, lines):
     with pytest.raises(sheets.UnusableFile) as refusal:
         read(sheet(rows))
-    named = re.findall(r"line (\d+): .* row of totals", str(refusal.value))
-    assert list(map(int, named)) == lines
+    named = re.findall(r"line (\d+)[:,] .* row of totals", str(refusal.value))
+    assert sorted(map(int, named)) == lines
 
 
 @pytest.mark.parametrize(
@@ -161,6 +165,7 @@ def test_a_row_of_totals_is_refused(read, rows, lines):
         "Ann Lee;10|Bo Chen;20|Cy Young;30",
         "ORD-1;10|ORD-2;20|Bonus;50",
         "ORD-1;0|Bonus;0",
+        "Total Oil;10|Ann Sum;25|Summer;7",
         "1001;25|A1002;25|1003;40",
     ],
 )
@@ -209,6 +214,10 @@ async def test_a_file_submitted_twice_is_performed_once(
             with (tmp_path / "in.csv.outcomes.csv").open(encoding="utf-8-sig") as file:
                 told = [(row["order_id"], row["outcome"]) for row in csv.DictReader(file)]
             assert told == [(each, outcome) for each in orders]
+        misspelt = ("submit", "in.csv", "--scope", "acne", "--type", "probed")
+        assert "has line 2 in acme" in (await service.cli(*misspelt, status=2)).stderr
+        assert [await service.made(each) for each in orders] == [1] * 5
+        await service.cli(*misspelt, "--unseen")
     finally:
         await service.close()
-    assert [await service.made(each) for each in orders] == [1] * 5
+    assert [await service.made(each) for each in orders] == [2] * 5
