@@ -133,6 +133,7 @@ def apply(record: Record, event: Event, at: float) -> State | None:
             _decided(record, waiting, event)
         case events.Held():
             waiting.held, waiting.stirred, record.round.waited = event, False, True
+            record.round.probes.awaited |= event.hold is Hold.PROBE
         case events.Claimed():
             _claimed(record, event, at)
             if (sender := record.sender) and sender.activity:

@@ -9,6 +9,7 @@ import unicodedata
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
+from difflib import SequenceMatcher
 
 from msgspec import Struct
 
@@ -83,3 +84,11 @@ def described(other: Subject) -> str:
     """Escaped, since the difference may be invisible."""
     facts = ", ".join(f"{field} {value!a}" for field, value in other.identity.items())
     return f"effect {other.effect_id[:12]} ({other.effect_type} in {other.scope}, {facts})"
+
+
+def mistyped(typed: str, known: str) -> bool:
+    """Of a scope: as `acme/prd` or `prod` is for `acme/prod`, and `shop-2` is not for `shop-1`."""
+    typed, known = folded(typed), folded(known)
+    numbered = re.findall(r"\d+", typed) != re.findall(r"\d+", known)
+    close = not numbered and SequenceMatcher(None, typed, known).ratio() >= 0.75
+    return close or typed in known.split("/")

@@ -176,6 +176,8 @@ class Probes(Stored):
     """When a sight check failed, if none has passed since."""
     blindness: Sight | None = None
     narrow: bool = False
+    awaited: bool = False
+    """Its first send has been held for want of an answer."""
     wanted: float = 0
     """When an operator asked for one that has not been made yet."""
 

@@ -105,9 +105,12 @@ def _towards_send(
 @rule("a probe that fails permits no send")
 def _suspect(record: Record, retried: bool) -> bool:
     """Whether the destination may know of a send that this ledger does not, and has not said."""
-    probes = record.round.probes
-    unexplained = retried and not record.round.waited
-    return bool(unexplained or record.earlier or probes.latest) and not probes.answered
+    current = record.round
+    unexplained = retried and not current.waited
+    return (
+        bool(unexplained or record.earlier or current.probes.awaited)
+        and not current.probes.answered
+    )
 
 
 def _look_first(record: Record, now: float) -> Step:

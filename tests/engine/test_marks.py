@@ -6,7 +6,7 @@ import pytest
 
 from onceward import FunctionDestination
 from onceward.activities.engine import Engine
-from onceward.core.errors import LedgerUnavailable
+from onceward.core.errors import SendsHeld
 from onceward.core.model.answers import Rejected
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import intent_of
@@ -80,12 +80,12 @@ async def test_an_operators_declaration_is_not_repeated(tmp_path):
 
 async def test_nothing_is_claimed_while_the_copy_cannot_be_read(tmp_path):
     async def silence():
-        return None
+        raise SendsHeld("no answer")
 
     async with counter_in(tmp_path, till := Till(**BOUNDED)) as counter:
         counter.ledger.marks.copies.append(silence)
         assert (await counter.engine.accept(counter.intent, FIRST)).outcome.kind == "pending"
-        with pytest.raises(LedgerUnavailable):
+        with pytest.raises(SendsHeld, match="no answer"):
             await counter.run()
         assert till.made == []
 

@@ -30,6 +30,8 @@ async def test_a_watch_does_not_end_on_a_scan_that_missed_a_reference(tmp_path):
         await counter.run(FIRST)
         await counter.act(Verb.ABANDON)
         await counter.act(Verb.REOPEN)
+        assert ((await counter.run()).hold, len(till.made)) == ("blind", 1)
+        await counter.act(Verb.RELEASE)
         await counter.run()
         counter.now += 100
         rest = await counter.engine.observe(counter.effect_id, "refund.create")

@@ -127,7 +127,8 @@ class Judge:
         self.require(not told_no, "a send for a workflow that was told `denied`")
         probes, first_send = record.round.probes, record.last_claim.number == 1
         unanswered = probes.latest and not (probes.answered or record.round.released_at)
-        self.require(not (first_send and unanswered and not self.plan.change), "its probe failed")
+        explained = record.round.waited or operator.probed or self.plan.change or self.plan.outage
+        self.require(not (first_send and unanswered) or explained, "sent after its probe failed")
         first = self.spends.get(claim.stamp, [now])[0]
         self.spends[claim.stamp] = (first, now, json.loads(claim.payload)["amount"])
         if self.plan.expiring and len(record.attempts) == 1:

@@ -20,7 +20,7 @@ class Person:
     def __init__(self, world):
         self.world, self.random = world, world.random
         self.cancelled, self.approved, self.approvals = set(), set(), 0
-        self.paused = self.revoked = self.branch_cancelled = False
+        self.paused = self.revoked = self.branch_cancelled = self.probed = False
         self.away = self.doomed = False
         """Between a backup and its restore, when whatever is decided will be forgotten."""
         self.forgotten_reopenings, self.resent = 0, set()
@@ -91,6 +91,7 @@ class Person:
         world, effect_id = self.world, record.effect_id
         detail = world.transfers.detail(verb, record) if world.plan.guarded else Detail()
         world.apply(effect_id, lambda d: actions.act(d, verb, BY, record.version, detail))
+        self.probed |= verb is Verb.PROBE
         if verb is Verb.APPROVE:
             with world.store.engine.connect() as connection:
                 shown = history(connection, effect_id).payloads[record.binding.digest]

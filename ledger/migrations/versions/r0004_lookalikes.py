@@ -13,7 +13,9 @@ revision = "0004"
 down_revision = "0003"
 
 _PAGE = 1000
-_KEY = sa.text("INSERT INTO onceward_keys (value, effect) VALUES (:value, :effect)")
+_KEY = sa.text(
+    "INSERT INTO onceward_keys (value, effect) VALUES (:value, :effect) ON CONFLICT DO NOTHING"
+)
 _FACT = sa.text("INSERT INTO onceward_facts (name, value) VALUES (:name, :value)")
 
 
