@@ -9,10 +9,11 @@ from onceward.core.model.callers import Caller, lineage
 from onceward.core.model.controls import Order, Target
 from onceward.core.model.effects import EffectType, Intent
 from onceward.core.model.events import Check, CheckName, Held, Verdict
+from onceward.core.model.fold import heard_key
 from onceward.core.model.limits import Approval
 from onceward.core.model.lookalikes import described
 from onceward.core.model.record import Record
-from onceward.core.model.states import APPROVABLE, Hold
+from onceward.core.model.states import APPROVABLE, Hold, OutcomeKind
 from onceward.core.protocol import budgets
 from onceward.core.protocol.draft import Draft, Spent
 from onceward.core.rules import rule
@@ -121,10 +122,19 @@ def _deny_list(draft: Draft, declared: EffectType, caller: Caller) -> Check:
     for control in controls:
         if control.order is Order.BLOCK:
             return Check(name, Verdict.DENY, str(control))
+    if _denied_before(record, caller):
+        return Check(name, Verdict.DENY, "this request has been denied before")
     for control in controls:
         if control.order is Order.PAUSE:
             return Check(name, Verdict.WAIT, str(control), Hold.PAUSED)
     return _capped(draft, declared) or Check(name, Verdict.ALLOW, "no pause, block or cap applies")
+
+
+@rule("a workflow's denied request stays denied")
+def _denied_before(record: Record, caller: Caller) -> bool:
+    """Its workflow has gone on, and an attempt that froze may wake once the block is lifted."""
+    told = heard_key(caller.request_id, OutcomeKind.DENIED) in record.heard
+    return told and caller.workflow_id is not None and caller not in record.accepted
 
 
 @rule("a rate cap counts every claim")

@@ -106,7 +106,7 @@ def _towards_send(
 def _suspect(record: Record, retried: bool) -> bool:
     """Whether the destination may know of a send that this ledger does not, and has not said."""
     current = record.round
-    unexplained = retried and not current.waited
+    unexplained = (retried or current.probes.latest) and not current.waited
     return (
         bool(unexplained or record.earlier or current.probes.awaited)
         and not current.probes.answered

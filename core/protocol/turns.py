@@ -51,10 +51,9 @@ def request(
     if withdrawal.spent(draft, caller, attempts) and withdrawal.unsent(draft, route):
         return withdrawal.give_up(draft, route, intent, caller)
     withdrawal.renew(draft, intent, caller)
-    repeated = retried or draft.record.asked_by(caller)
     allowed = admit(draft, route, caller, intent, retried)
-    if isinstance(allowed, Told):
-        withdrawal.after_refusal(draft, route, intent, caller, allowed, repeated)
+    if isinstance(allowed, Told) and caller.activity:
+        withdrawal.after_refusal(draft, route, intent, caller, allowed)
     if not isinstance(allowed, Permission):
         return allowed
     move = _advance(draft, token, route, allowed, intent, retried)

@@ -67,21 +67,11 @@ def give_up(draft: Draft, route: Route, intent: Intent, caller: Caller) -> Told:
     return Told(moves.current_outcome(draft, route, caller.request_id))
 
 
-@rule("a refused request is not sent by an earlier attempt")
-def after_refusal(
-    draft: Draft, route: Route, intent: Intent, caller: Caller, told: Told, repeated: bool
-) -> None:
-    """A block may be lifted, and a rival with other values may give way.
-
-    `repeated` is true if an earlier attempt of this request may still be running.
-    """
+def after_refusal(draft: Draft, route: Route, intent: Intent, caller: Caller, told: Told) -> None:
+    """A block may be lifted, and a rival with other values may give way."""
     refused = told.outcome.kind in (OutcomeKind.DENIED, OutcomeKind.CONFLICT)
-    if not (refused and (draft.record.open or unsent(draft, route))):
-        return
-    if caller.activity:
+    if refused and (draft.record.open or unsent(draft, route)):
         withdraw(draft, route, intent, caller)
-    elif repeated and caller.request_id not in draft.record.withdrawn:
-        draft.emit(events.Withdrawn(caller))
 
 
 @rule("a withdrawal does not bar a later request")

@@ -80,8 +80,9 @@ async def test_a_retry_that_nothing_explains_waits_for_its_probe(tmp_path):
 async def test_a_frozen_attempt_does_not_send_what_its_retry_was_denied(tmp_path):
     async with counter_in(tmp_path, till := Till(probes=False)) as counter:
         controls.place(*(block := (counter.database, Order.BLOCK, Target.ALL, "", ANA)))
-        told = await counter.engine.perform(counter.intent, FIRST, retried=True)
+        caller = Caller("run.1", workflow_id="w")
+        told = await counter.engine.perform(counter.intent, caller)
         controls.lift(*block)
-        late = await counter.engine.perform(counter.intent, FIRST)
+        late = await counter.engine.perform(counter.intent, caller)
         assert (told.outcome.kind, late.outcome.kind, till.made) == ("denied", "denied", [])
         assert (await counter.run(Caller("a later request"))).kind == "committed"

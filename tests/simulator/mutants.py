@@ -407,11 +407,11 @@ def a_suspect_is_probed_only_once(original, record, retried):
 
 
 @mutant(
-    "a refused request is not sent by an earlier attempt",
+    "a workflow's denied request stays denied",
     lambda p: p.blocked and not p.guarded and p.rates["freeze"] > 0.02,
 )
-def a_frozen_attempt_outlives_a_denial(original, *given):
-    original(*given[:-1], False)
+def a_frozen_attempt_outlives_a_denial(*_):
+    return False
 
 
 @mutant("a forgotten send may have had other fields", lambda p: p.picky and not p.window)

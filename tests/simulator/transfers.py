@@ -195,7 +195,12 @@ class Transfer:
         self.key = random.randrange(world.plan.effects)
         self.effect_id = world.intents[self.key].subject.effect_id
         self.attempts, self.limit = random.choice([0, 1, 1, 3]), random.choice([None, None, 4])
-        self.info = SimpleNamespace(task_queue=QUEUE, run_id=self.name, workflow_id=self.name)
+        self.info = SimpleNamespace(
+            task_queue=QUEUE,
+            run_id=self.name,
+            workflow_id=self.name,
+            original_execution_run_id=self.name,
+        )
         self.request_id, self.began = messages.request_id(self.name, "1"), world.clock()
         self.rivals = set()
         self.ids, self.tasks, self.cancellation = itertools.count(1), [], None
