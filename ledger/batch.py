@@ -300,4 +300,6 @@ def _search_keys(effect: _Effect) -> set[str]:
     for entry in effect.entries:
         if (caller := getattr(entry.event, "caller", None)) and caller.workflow_id:
             keys.add(tables.WORKFLOW + caller.workflow_id)
+        if isinstance(entry.event, events.Claimed) and entry.at > record.created_at + tables.LATE:
+            keys.add(tables.claimed(entry.at))
     return keys.union(id_[:MAX_NAME] for id_ in record.object_ids)

@@ -41,6 +41,10 @@ class Database(ABC):
         """Once in a transaction, after its first locks, so that nobody waits in a circle."""
         return
 
+    def writers(self, connection: Connection) -> set[str]:
+        """Transactions that have read a fact and may yet commit, although it has changed."""
+        return set()
+
     def exists(self) -> bool:
         return True
 
@@ -226,6 +230,13 @@ class PostgreSQL(Database):
 
     def lock_more(self, connection: Connection, names: Iterable[str]) -> None:
         self.lock(connection, names)
+
+    def writers(self, connection: Connection) -> set[str]:
+        query = """
+            SELECT virtualtransaction FROM pg_locks GROUP BY 1
+            HAVING bool_or(relation = 'onceward_facts'::regclass) AND bool_or(locktype = 'advisory')
+        """
+        return {name for (name,) in self.execute(connection, query)}
 
     def now(self, connection: Connection) -> float:
         now: float = connection.exec_driver_sql(f"SELECT {self._CLOCK}").scalar_one()

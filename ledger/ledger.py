@@ -19,7 +19,7 @@ from onceward.core.model.events import Entry
 from onceward.core.model.record import Record
 from onceward.core.protocol.draft import Draft
 from onceward.core.values import printable
-from onceward.ledger import history, schema
+from onceward.ledger import history, recount, schema
 from onceward.ledger.batch import Batch, Linked, Write
 from onceward.ledger.database import Database, database_at
 from onceward.ledger.marks import KnownMarks
@@ -66,6 +66,7 @@ class Ledger:
         await self.run(schema.migrate)
         if types := list(types):
             await self.run(schema.register, types)
+            await self.run(recount.register, types)
         return self
 
     async def close(self) -> None:

@@ -47,7 +47,7 @@ def find(connection: Connection, before: float, now: float, after: int, limit: i
 
 def _counting(connection: Connection, ready: Mapping[int, Record], now: float) -> set[int]:
     spend = tables.spends.c
-    budgeted = {it.reference: number for number, it in ready.items() if it.round.budgets}
+    budgeted = {it.reference: number for number, it in ready.items()}
     query = select(spend.reference).where(spend.reference.in_(budgeted), spend.until > now)
     return {budgeted[each] for each in connection.scalars(query)} if budgeted else set()
 

@@ -141,6 +141,7 @@ def _near(connection: Connection, wanted: Filter) -> list[str]:
     if len(words) <= 3:  # "order 1005" for 1005.
         alike.append(_key.value.in_([word for word in words if word.isdecimal()]))
     query = select(_key.value).where(or_(*alike), ~_key.value.startswith(tables.WORKFLOW))
+    query = query.where(~_key.value.startswith(tables.OURS))
     if others := conditions(rest := replace(wanted, text=None)):
         whole = exists().where(_effect.number == _key.effect, *others)
         pruned = exists().where(_stub.number == _key.effect, *stub_conditions(rest))

@@ -1,7 +1,7 @@
 """What a transaction touches beyond its own effects: orders, limits, breakers, marks, objects."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
@@ -13,10 +13,10 @@ from onceward.core.model.callers import Caller, Signature, lineage
 from onceward.core.model.controls import Control, Order, Target
 from onceward.core.model.effects import Intent, Route
 from onceward.core.model.record import Record
-from onceward.core.protocol import budgets, marks, restore
+from onceward.core.protocol import marks, restore
 from onceward.core.protocol.draft import Draft, Standing
 from onceward.core.protocol.marks import MARK, USED
-from onceward.ledger import breakers, controls, facts, search, spending, tables
+from onceward.ledger import breakers, controls, definitions, facts, search, spending, tables
 from onceward.ledger.database import Database
 from onceward.ledger.marks import KnownMarks
 from onceward.ledger.spending import Spending
@@ -92,7 +92,10 @@ class Shared:
         database, connection, known = self._database, self._connection, self._known.all
         places = {breakers.PREFIX + record.destination for record, *_ in work}
         places |= {breakers.PREFIX + needs.route.destination for _, needs, _ in work if needs.route}
-        held = self._facts([*places, *(name for name in known if name.startswith(MARK))])
+        records, asked = [record for record, *_ in work], [*_asked(work)]
+        types = {it.subject.effect_type for it in records} | {it[0].name for it in asked}
+        names = [*places, *(definitions.PREFIX + it for it in types)]
+        held = self._facts([*names, *(name for name in known if name.startswith(MARK))])
         orders = controls.bearing(connection, database, self._names)
         found = {name: float(at) for name, at in held.items() if name.startswith(MARK)}
 
@@ -104,7 +107,8 @@ class Shared:
             breakers.PREFIX + record.destination for record, needs, _ in work if needs.failure
         }
         troubled |= places & held.keys()
-        keys = _budget_keys(work)
+        kept = definitions.among(held)
+        keys, erased = spending.keys_of(database, connection, kept, records, asked)
         objects = {
             it
             for record, needs, _ in work
@@ -128,7 +132,8 @@ class Shared:
             self.alarms.append(f"a restore has declared itself: {SELF_DECLARED.reason}")
         self._breakers = breakers.decoded(held)
         references = {record.reference for record, *_ in work} if keys else ()
-        self._spending = spent = Spending(database, connection, self._now, keys, references)
+        self._spending = spent = Spending(database, connection, self._now, keys, references, kept)
+        spent.merge(erased)
         used = self._used(orders, work)
         self._holders: dict[tuple[str, str], dict[str, Record]] = {it: {} for it in objects}
         for destination in {it[0] for it in objects}:
@@ -197,14 +202,12 @@ class Shared:
             connection.execute(delete(tables.sends).where(sends.effect_type == effect_type, stale))
 
 
-def _budget_keys(work: Sequence[Work]) -> set[str]:
-    keys = {key for record, *_ in work for key in record.round.budgets}
+def _asked(work: Sequence[Work]) -> Iterator[spending.Asked]:
     for record, needs, payload in work:
-        if needs.route and (declared := needs.route.effect_type).budgets:
-            subject = needs.intent.subject if needs.intent else record.subject
-            payload = payload or (needs.intent.payload if needs.intent else None)
-            keys.update(each.key for each in budgets.charges(declared, subject, payload))
-    return keys
+        subject = needs.intent.subject if needs.intent else record.subject
+        payload = payload or (needs.intent.payload if needs.intent else None)
+        if needs.route and payload:
+            yield needs.route.effect_type, subject, payload
 
 
 def _names(work: Sequence[Work]) -> list[str]:

@@ -1,15 +1,27 @@
 """What budgets have spent. A running total keeps a check as cheap in a busy period as in none."""
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from decimal import Decimal
+from typing import NamedTuple, TypeAlias
 
 from sqlalchemy import Connection, bindparam, delete, func, select
 
+from onceward.core import values
+from onceward.core.model import events
+from onceward.core.model.effects import EffectType
+from onceward.core.model.identity import Subject
 from onceward.core.model.limits import EXACT
+from onceward.core.model.record import Record
 from onceward.core.protocol import budgets
 from onceward.core.protocol.draft import Draft, Spent
 from onceward.ledger import tables
 from onceward.ledger.database import Database
+from onceward.ledger.definitions import Definition
+
+Asked: TypeAlias = tuple[EffectType, Subject, str]
+"""An effect that may be claimed, and its payload."""
+Kept: TypeAlias = Mapping[str, Sequence[Definition]]
 
 _spend, _budget = tables.spends.c, tables.budgets.c
 PREFIX = "budget "
@@ -27,6 +39,39 @@ _AGE = (
 _STALE = select(_budget.budget).where(_budget.frees_at <= bindparam("now")).limit(200)
 
 
+class Spend(NamedTuple):
+    amount: Decimal
+    until: float
+    counts: bool
+
+
+def keys_of(
+    database: Database,
+    connection: Connection,
+    kept: Kept,
+    records: Sequence[Record],
+    asked: Iterable[Asked],
+) -> tuple[set[str], dict[str, str]]:
+    """The budgets that a transaction must lock, and the true key for each `erased_key` in them."""
+    keys, erased = {key for record in records for key in record.round.budgets}, {}
+    for declared, subject, payload in asked:
+        due = [(it, values.loads(payload)) for it in declared.budgets]
+        due += [(it.budget, it.fields(payload)) for it in kept.get(declared.name, ())]
+        for budget, fields in due:
+            keys.add(key := budget.key(subject, fields))
+            if (other := budget.erased_key(subject, fields, {})) != key:
+                erased[other] = key
+    # A record names only the budgets that the worker which claimed it had.
+    if unsure := [
+        it.reference
+        for it in records
+        if it.attempts and it.reference not in it.seen and it.subject.effect_type in kept
+    ]:
+        query = "SELECT budget FROM onceward_spends WHERE reference {wanted}"
+        keys.update(key for (key,) in database.select(connection, query, unsure))
+    return keys | erased.keys(), erased
+
+
 class Spending:
     """Some budgets, within a transaction that has locked them."""
 
@@ -37,19 +82,27 @@ class Spending:
         now: float,
         keys: Collection[str],
         references: Collection[str],
+        kept: Kept | None = None,
     ) -> None:
         self._database, self._connection, self._now = database, connection, now
+        self._kept = kept or {}
         self.spent = dict.fromkeys(keys, _NOTHING)
         for key, total, frees_at in database.select(connection, _TOTALS, [*keys]) if keys else ():
             self.spent[key] = self._aged(key, Decimal(total), frees_at)
+        self._rows = defaultdict[str, dict[str, Spend]](dict)
+        """By reference and key."""
+        self.counted: set[tuple[str, str]] = set()
+        self._changed: set[tuple[str, str]] = set()
+        self._read(references if keys else ())
+
+    def _read(self, references: Collection[str]) -> None:
         columns = "budget, reference, amount, until, counts"
         query = f"SELECT {columns} FROM onceward_spends WHERE reference {{wanted}}"
-        found = database.select(connection, query, [*references]) if keys else []
-        self._rows = {
-            (row[0], row[1]): (Decimal(row[2]), row[3]) for row in found if row[0] in keys
-        }
-        self.counted = {(row[0], row[1]) for row in found if row[4] and row[0] in keys}
-        self._changed: set[tuple[str, str]] = set()
+        found = self._database.select(self._connection, query, [*references]) if references else []
+        for key, reference, amount, until, counts in found:
+            if key in self.spent and key not in self._rows[reference]:
+                self._rows[reference][key] = Spend(Decimal(amount), until, bool(counts))
+                self.counted.update([(key, reference)] * counts)
 
     def _aged(self, key: str, total: Decimal, frees_at: float | None) -> Spent:
         if frees_at and frees_at <= self._now:
@@ -62,30 +115,62 @@ class Spending:
                 connection.execute(delete(tables.budgets).where(_budget.budget == key))
         return Spent(total, frees_at)
 
-    def note(self, draft: Draft) -> None:
-        record = draft.record
-        for key in self.spent.keys() & record.round.budgets:
-            if key in draft.spends:
-                self._rows[key, record.reference] = draft.spends[key]
-            place, counts = (key, record.reference), budgets.counts(record)
-            if place not in self._rows or counts == (place in self.counted):
+    def merge(self, erased: Mapping[str, str]) -> None:
+        """Move what erased effects spent to its true key, now that a request has shown that."""
+        for old, key in erased.items():
+            if self.spent[old].frees_at is None:
                 continue
-            (amount, until), spent = self._rows[place], self.spent[key]
-            total = (EXACT.add if counts else EXACT.subtract)(spent.total, amount)
-            self.spent[key] = Spent(total, min(spent.frees_at or until, until))
-            (self.counted.add if counts else self.counted.remove)(place)
-            self._changed.add(place)
+            moving = delete(tables.spends).where(_spend.budget == old)
+            returned = _spend["reference", "amount", "until", "counts"]
+            moved = self._connection.execute(moving.returning(*returned)).all()
+            self._connection.execute(delete(tables.budgets).where(_budget.budget == old))
+            self._read([row.reference for row in moved])
+            for reference, amount, until, counts in moved:
+                self._rows[reference].pop(old, None)
+                self.add(key, reference, Spend(Decimal(amount), until, counts))
+
+    def add(self, key: str, reference: str, spend: Spend) -> None:
+        """An earlier effect. If the budget has it already, it knows the amount best."""
+        if known := self._rows[reference].get(key):
+            spend = Spend(known.amount, max(known.until, spend.until), spend.counts)
+        self._set(key, reference, spend)
+
+    def note(self, draft: Draft) -> None:
+        record, new = draft.record, dict(draft.spends)
+        reference, kept = record.reference, self._kept.get(record.subject.effect_type, ())
+        if kept and any(isinstance(it.event, events.Claimed) for it in draft.entries):
+            for each in kept:  # In a rolling deploy, this worker may not declare them all.
+                budget, fields = each.budget, each.fields(draft.payload() or "{}")
+                if (key := budget.key(record.subject, fields), reference) not in self.counted:
+                    new.setdefault(key, (budget.takes(fields), self._now + each.per))
+        known = {key: (it.amount, it.until) for key, it in self._rows[reference].items()}
+        for key, (amount, until) in (known | new).items():
+            if key in self.spent:
+                self._set(key, reference, Spend(amount, until, budgets.counts(record)))
+
+    def _set(self, key: str, reference: str, spend: Spend) -> None:
+        before, spent = self._rows[reference].get(key), self.spent[key]
+        if spend == before:
+            return
+        total = EXACT.subtract(spent.total, before.amount if before and before.counts else 0)
+        total = EXACT.add(total, spend.amount if spend.counts else 0)
+        self.spent[key] = Spent(total, min(spent.frees_at or spend.until, spend.until))
+        self._rows[reference][key] = spend
+        (self.counted.add if spend.counts else self.counted.discard)((key, reference))
+        self._changed.add((key, reference))
 
     def store(self) -> None:
+        spends = ((key, ref, self._rows[ref][key]) for key, ref in sorted(self._changed))
         rows = [
-            {"budget": place[0], "reference": place[1], "counts": place in self.counted}
-            | {"amount": str(self._rows[place][0]), "until": self._rows[place][1]}
-            for place in sorted(self._changed)
+            {"budget": key, "reference": reference, **spend._asdict(), "amount": str(spend.amount)}
+            for key, reference, spend in spends
         ]
-        if rows:
+        for start in range(0, len(rows), 2000):  # SQLite limits a statement's parameters.
             again = "amount = excluded.amount, until = excluded.until, counts = excluded.counts"
             suffix = f"ON CONFLICT (reference, budget) DO UPDATE SET {again}"
-            self._database.insert(self._connection, tables.spends, rows, suffix)
+            self._database.insert(
+                self._connection, tables.spends, rows[start : start + 2000], suffix
+            )
         for key in sorted({key for key, _ in self._changed}):
             self._put(key, self.spent[key].total, self.spent[key].frees_at)
 

@@ -1,5 +1,6 @@
 """The schema. Times are seconds since the epoch by the database's clock."""
 
+import math
 from typing import Any
 
 import sqlalchemy as sa
@@ -75,6 +76,15 @@ keys = _table("keys", key("value"), key("effect", BigInteger))
 """The business ids and destination ids by which an effect can be found."""
 WORKFLOW = "workflow "
 """Begins a key that is the id of a workflow which has asked for the effect."""
+OURS = "onceward "
+"""Begins the keys that are not for people."""
+CLAIMED, LATE = OURS + "claimed ", 60.0
+
+
+def claimed(at: float) -> str:
+    """The key of a claim that came `LATE` after its effect, whose number would not show it."""
+    return f"{CLAIMED}{math.ceil(at):012}"
+
 
 controls = _table(
     "controls",

@@ -73,11 +73,24 @@ class Budget:
     def cost(self, fields: Mapping[str, Any]) -> Decimal:
         return max(amount_of(fields.get(self.sum)), Decimal(0)) if self.sum else Decimal(1)
 
+    def takes(self, fields: Mapping[str, Any]) -> Decimal:
+        """An amount that can't be told takes all the room that there is."""
+        return cost if (cost := self.cost(fields)).is_finite() else amount_of(self.limit)
+
     def key(self, subject: Subject, fields: Mapping[str, Any]) -> str:
         """Without the limit, so that changing it keeps what was spent."""
         known = {**fields, **subject.identity}
         group = {by: it.strip() if isinstance(it := known.get(by), str) else it for by in self.by}
         return fingerprint([subject.effect_type, subject.scope, self.sum, self.period, group])
+
+    def erased_key(
+        self, subject: Subject, fields: Mapping[str, Any], material: Mapping[str, str]
+    ) -> str:
+        """A key that needs only the fingerprints which outlive an effect's fields."""
+        if not (gone := {*self.by} - subject.identity.keys()):
+            return self.key(subject, {})
+        marks = {by: material.get(by) or fingerprint(fields.get(by)) for by in gone}
+        return f"erased {self.key(subject, marks)}"
 
     def __str__(self) -> str:
         each = f" for each {' and '.join(self.by)}" if self.by else ""

@@ -35,7 +35,7 @@ from onceward.guarded.destination import CALL, Call, Guarded, non_retryable
 from onceward.guarded.signature import Arguments, takes_self
 from onceward.guarded.tasks import TASK, Inbound, Task, name_of
 from onceward.guarded.threads import ThisThread
-from onceward.ledger import facts, schema
+from onceward.ledger import facts, recount, schema
 from onceward.workflows.errors import error_of
 
 
@@ -99,6 +99,7 @@ class Guard(worker.Interceptor):
         if (name := guarded.name) not in self._known_since:
             ledger, results = self._engine.ledger, guarded.results
             await ledger.run(schema.register, [self._engine.routes[name].effect_type])
+            await ledger.run(recount.register, [self._engine.routes[name].effect_type])
             await ledger.run(facts.note_result, name, results.schema if results.needed else None)
             self._known_since[name] = await ledger.run(facts.first_time, f"once {name}")
         return self._known_since[name]

@@ -1,0 +1,189 @@
+"""Counting the effects that are already in the period of a budget which the ledger did not keep.
+
+It goes a page at a time beside live traffic. Workers share one cursor, so any can finish it.
+"""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from decimal import Decimal
+from typing import NamedTuple
+
+from msgspec.structs import replace
+from sqlalchemy import Connection, select, tuple_
+
+from onceward.core import values
+from onceward.core.model.effects import EffectType
+from onceward.core.model.record import Fate, Record
+from onceward.ledger import definitions, rows, spending, stubs, tables
+from onceward.ledger.database import Database
+from onceward.ledger.definitions import Cursor, Definition
+from onceward.ledger.spending import Spend, Spending
+
+log = logging.getLogger("onceward.ledger")
+
+PAGE = 200
+_effect, _stub, _key = tables.effects.c, tables.stubs.c, tables.keys.c
+_payload, _spend = tables.payloads.c, tables.spends.c
+
+
+class _Sent(NamedTuple):
+    """One reference of an effect."""
+
+    record: Record
+    reference: str
+    at: float
+    counts: bool
+    payload: str | None
+
+
+def register(database: Database, types: Iterable[EffectType]) -> None:
+    """Returns when each of these types' budgets holds all that was spent in its period."""
+    for declared in types:
+        ours = definitions.of(declared)
+        if not _declare(database, declared.name, ours):
+            continue
+        # A claim counts itself in the new budgets, unless its transaction is already under way.
+        with database.engine.connect() as connection:
+            earlier = database.writers(connection)
+            while earlier := earlier & database.writers(connection):
+                time.sleep(0.01)
+        for each in ours:
+            while _step(database, declared.name, each):
+                time.sleep(0.005)  # SQLite has no queue for its lock, so others need a gap.
+
+
+def _declare(database: Database, effect_type: str, ours: list[Definition]) -> bool:
+    """True if any has effects left to count."""
+    with database.writing([definitions.PREFIX + effect_type]) as (connection, _):
+        before = definitions.read(connection, effect_type)
+        others, kept = {it.name: it for it in before}, []
+        for each in ours:
+            if (known := others.pop(each.name, None)) is None:
+                log.info("%s: counting earlier effects in %s", effect_type, each.budget)
+            kept.append(replace(each, cursor=known.cursor) if known else each)
+        kept += [it for it in others.values() if it.cursor]  # Another worker waits for these.
+        if kept != [*before]:
+            definitions.store(connection, database, effect_type, kept)
+    return any(it.cursor for it in kept)
+
+
+def _step(database: Database, effect_type: str, ours: Definition) -> bool:
+    """Count one page. False if none was left."""
+
+    def cursor_in(kept: Iterable[Definition]) -> Cursor | None:
+        return next((it.cursor for it in kept if it.name == ours.name), None)
+
+    with database.engine.connect() as connection:
+        if (cursor := cursor_in(definitions.read(connection, effect_type))) is None:
+            return False
+        page, following = _page(
+            connection, effect_type, database.now(connection) - ours.per, cursor
+        )
+        ids = connection.scalars(select(_effect.effect_id).where(_effect.number.in_(page))).all()
+    with database.writing([definitions.PREFIX + effect_type, *ids]) as (connection, now):
+        if cursor_in(kept := definitions.read(connection, effect_type)) == cursor:
+            sent = [it for it in _sent(connection, effect_type, page) if it.at + ours.per > now]
+            _count(database, connection, now, ours, sent)
+            moved = [replace(it, cursor=following) if it.name == ours.name else it for it in kept]
+            definitions.store(connection, database, effect_type, moved)
+    return True
+
+
+def _page(
+    connection: Connection, effect_type: str, start: float, cursor: Cursor
+) -> tuple[dict[int, float], Cursor | None]:
+    """The numbers of effects that may have been claimed since `start`, each with a time.
+
+    First come the recent effects, then the recent stubs, then older ones that were claimed late.
+    """
+    if cursor.source < 2:
+        table = (_effect, _stub)[cursor.source]
+        query = select(table.number, table.created_at).where(table.number < cursor.number)
+        if table is _effect:
+            query = query.where(table.effect_type == effect_type)
+        listed = connection.execute(query.order_by(table.number.desc()).limit(PAGE)).all()
+        # Numbers are only nearly in order of age, so it takes a whole page to end the search.
+        page = {number: at for number, at in listed if at > start - tables.LATE}
+        if page and len(listed) == PAGE:
+            return page, Cursor(cursor.source, listed[-1].number)
+        return page, Cursor(cursor.source + 1)
+    after = (cursor.key, cursor.number) if cursor.key else (tables.claimed(max(start, 0)), 0)
+    late = select(_key.value, _key.effect).where(
+        tuple_(_key.value, _key.effect) > after, _key.value <= tables.claimed(10**12 - 1)
+    )
+    found = connection.execute(late.order_by(_key.value, _key.effect).limit(PAGE)).all()
+    times = ((number, value.removeprefix(tables.CLAIMED)) for value, number in found)
+    following = Cursor(2, found[-1].effect, found[-1].value) if len(found) == PAGE else None
+    return {number: float(at) for number, at in times if at.isdecimal()}, following
+
+
+def _sent(connection: Connection, effect_type: str, page: Mapping[int, float]) -> Iterator[_Sent]:
+    query = select(*rows.RECORD_COLUMNS).where(_effect.number.in_(page))
+    whole = connection.execute(query.where(_effect.effect_type + "" == effect_type)).all()
+    read = rows.records(connection, whole)
+    records = {row.number: read[row.effect_id] for row in whole}
+    pruned = select(*stubs.COLUMNS).where(_stub.number.in_(page), _stub.effect_type == effect_type)
+    records |= {row.number: stubs.record(row) for row in connection.execute(pruned)}
+    stored = select(_payload.effect, _payload.digest, _payload.body)
+    # A result can be of any size, so only fields are read.
+    digests = {it for record in records.values() if record for it in _digests(record).values()}
+    payloads = {
+        (number, digest): body
+        for number, digest, body in connection.execute(
+            stored.where(_payload.effect.in_(records), (_payload.digest + "").in_(digests))
+        )
+    }
+    for number, record in records.items():
+        if record is None:
+            raise rows.newer(f"numbered {number}")
+        for reference, at, counts in _claims(record, page[number]):
+            payload = payloads.get((number, _digests(record).get(reference)))
+            yield _Sent(record, reference, at, counts, payload)
+
+
+def _digests(record: Record) -> dict[str, str]:
+    return record.earlier | ({record.reference: record.binding.digest} if record.binding else {})
+
+
+def _claims(record: Record, pruned_at: float) -> Iterator[tuple[str, float, bool]]:
+    """Each reference, when it began to count, and whether it still does."""
+    for reference in {*record.seen, *(it.reference for it in record.attempts)}:
+        made = [it for it in record.attempts if it.reference == reference]
+        if standing := [it for it in made if it.fate is not Fate.LOST]:
+            yield reference, standing[0].claimed_at, True
+        elif made:
+            yield reference, made[-1].claimed_at, reference in record.seen
+        elif record.pruned or reference != record.reference:  # A stub keeps no claim.
+            yield reference, pruned_at, True
+
+
+def _count(
+    database: Database, connection: Connection, now: float, kept: Definition, sent: list[_Sent]
+) -> None:
+    budget, references = kept.budget, {it.reference for it in sent}
+    amounts = defaultdict[str, list[Decimal]](list)
+    erased = [it.reference for it in sent if it.payload is None]
+    query = select(_spend.reference, _spend.amount).where(_spend.reference.in_(erased))
+    for reference, amount in connection.execute(query):
+        amounts[reference].append(Decimal(amount))
+    spends = {}
+    for record, reference, at, counts, payload in sent:
+        subject, fields = record.subject, kept.fields(payload or "{}")
+        if payload:
+            key = budget.key(subject, fields)
+        else:
+            material = record.binding.material if record.binding else {}
+            key = budget.erased_key(subject, fields, material)
+            fields |= subject.identity
+            if budget.sum and budget.sum in material:  # Another budget may still hold it.
+                known = {values.fingerprint(it): it for it in amounts[reference]}
+                fields[budget.sum] = known.get(material[budget.sum])
+        spends[key, reference] = Spend(budget.takes(fields), at + kept.per, counts)
+    keys = {key for key, _ in spends}
+    database.lock_more(connection, [spending.PREFIX + key for key in keys])
+    spent = Spending(database, connection, now, keys, references)
+    for (key, reference), spend in spends.items():
+        spent.add(key, reference, spend)
+    spent.store()
