@@ -9,7 +9,7 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from onceward.core.errors import LedgerUnavailable
-from onceward.core.model.outcome import Outcome, unreachable
+from onceward.core.model.outcome import Outcome, summary, unreachable
 from onceward.core.model.states import Hold
 from onceward.core.protocol.moves import Told
 from onceward.ledger import Ledger, agenda
@@ -69,8 +69,11 @@ async def see_through(
     open_ = [told for told in answers if not ended(told)]
     if not open_ or left <= 0:
         return [told.outcome for told in answers]
+    first = open_[0].outcome
     raise ApplicationError(
-        f"{len(open_)} of {len(answers)} waiting. {open_[0].outcome.message}",
+        f"{len(open_)} of {len(answers)} waiting. {summary(first)}",
+        first.effect_id,
+        first.message,
         type="EffectWaiting",
         next_retry_delay=retry_delay(open_, left),
         category=ApplicationErrorCategory.BENIGN,

@@ -3,17 +3,21 @@
 from temporalio.exceptions import ApplicationError
 
 from onceward.core.errors import OncewardError
-from onceward.core.model.outcome import Outcome, Receipt
+from onceward.core.model.outcome import Outcome, Receipt, summary
 from onceward.core.model.states import OutcomeKind
 
 
 class EffectError(ApplicationError, OncewardError):
-    """The effect is not known to exist. Uncaught, it fails the workflow with this class's name."""
+    """The effect is not known to exist. Uncaught, it fails the workflow with this class's name.
+
+    Its details are the effect's id and `outcome.message`, which may quote the destination.
+    """
 
     def __init__(self, outcome: Outcome) -> None:
         super().__init__(
-            outcome.message,
+            summary(outcome),
             outcome.effect_id,
+            outcome.message,
             type=type(self).__name__,
             non_retryable=outcome.kind.final,
         )

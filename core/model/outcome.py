@@ -56,6 +56,29 @@ def flat(told: Outcome) -> dict[str, Any]:
     }
 
 
+def summary(told: Outcome) -> str:
+    """For a Temporal failure's message, which no codec covers. It quotes nobody."""
+    said = [_SUMMARY[OutcomeKind.COMMITTED if told.state is State.SETTLED_COMMITTED else told.kind]]
+    if told.differing:
+        said = [f"This effect was already requested with a different {', '.join(told.differing)}."]
+    elif told.kind.final and not told.receipt and "may have happened" in told.message:
+        said.append("An earlier send may have happened.")
+    said += [told.hold.why] if told.hold else []
+    where = f"this failure's details, and in `onceward inspect {told.effect_id[:12]}`"
+    return f"{' '.join(said)} Do not do it another way. The reason is in {where}."
+
+
+_SUMMARY = {
+    OutcomeKind.COMMITTED: "It happened, but its result is not final or not known.",
+    OutcomeKind.DUPLICATE: "It was already done.",
+    OutcomeKind.CONFLICT: "This effect was already requested with other values.",
+    OutcomeKind.DENIED: "It was refused or cancelled.",
+    OutcomeKind.FAILED: "It was rejected, failed later, undone or given up.",
+    OutcomeKind.PENDING: "Recorded, and not done yet.",
+    OutcomeKind.UNKNOWN: "This may have happened.",
+}
+
+
 def outcome_of(
     record: Record, request_id: str, payloads: Mapping[str, str], forgetful: bool
 ) -> Outcome:

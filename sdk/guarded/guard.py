@@ -23,7 +23,7 @@ from onceward.core.errors import ConfigError, InvalidEffect, LedgerUnavailable
 from onceward.core.messages import Purpose
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import Route
-from onceward.core.model.outcome import Receipt, lacks_result, unreachable
+from onceward.core.model.outcome import Receipt, lacks_result, summary, unreachable
 from onceward.core.model.states import OutcomeKind, State
 from onceward.core.protocol import withdrawal
 from onceward.core.protocol.moves import Told
@@ -236,10 +236,11 @@ def _failure(told: Told, error: Exception | None) -> Exception:
     cancelled = isinstance(error, CancelledError) and activity.is_cancelled()
     if error and (failed or cancelled or told.withdrawn or _unsent(told)):
         return error
-    refusal = re.search(r"\(raised (.+?)\)", outcome.message) if failed else None
+    refusal = re.match(r"[^(]*\(raised (.+?)\)", outcome.message) if failed else None
     if refusal or told.withdrawn:
         kind = refusal[1] if refusal else messages.WITHDRAWN
-        return ApplicationError(outcome.message, outcome.effect_id, type=kind, non_retryable=True)
+        details = (outcome.effect_id, outcome.message)
+        return ApplicationError(summary(outcome), *details, type=kind, non_retryable=True)
     ours = error_of(outcome)
     ours.__cause__ = error
     return ours

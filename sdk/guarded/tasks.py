@@ -19,6 +19,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory, Ca
 from onceward.activities.waiting import retry_delay
 from onceward.core import messages
 from onceward.core.messages import Purpose, Rerun
+from onceward.core.model.outcome import summary
 from onceward.core.model.states import OutcomeKind
 from onceward.core.protocol.moves import Told
 from onceward.guarded.decorator import RUNNER, Runner, spec_of
@@ -89,6 +90,8 @@ class Task:
         unknown = told.outcome.kind is OutcomeKind.UNKNOWN
         left = self.time_left
         waiting = ApplicationError(
+            summary(told.outcome),
+            told.outcome.effect_id,
             told.outcome.message,
             type="EffectUnknown" if unknown else "EffectPending",
             # The workflow keeps the function's exception, in case it turns out to be the last.

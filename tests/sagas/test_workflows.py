@@ -122,7 +122,7 @@ async def test_a_charge_on_the_wire_is_refunded_and_a_rerun_is_told_so(serving, 
         with pytest.raises(WorkflowFailureError) as rerun:
             await env.run(Order.run)
         assert rerun.value.cause.type == "EffectFailed"
-        assert "was later undone" in rerun.value.cause.message
+        assert "was later undone" in rerun.value.cause.details[1]
         replayer = Replayer(workflows=[Order], plugins=[env.plugin])
         await replayer.replay_workflow(await order.fetch_history())
     assert (bank.charges, bank.refunds) == (1, 1)
