@@ -15,7 +15,7 @@ from onceward.activities.probing import Prober
 from onceward.activities.routes import Routes
 from onceward.core.errors import InvalidEffect, LedgerUnavailable, NewerRelease
 from onceward.core.messages import Reach
-from onceward.core.model.answers import Ambiguous, Answer, Exists, NotSent
+from onceward.core.model.answers import Ambiguous, Answer, Exists, NotSent, Ok
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import Intent, Route
 from onceward.core.model.identity import Subject
@@ -289,11 +289,12 @@ class Engine:
             evidence.record_answer, route=route, claim=claim, answer=answer, requests=requests
         )
         waited, pause, failed = 0.0, 0.05, isinstance(answer, Ambiguous | NotSent)
+        needs = _FAILURE if failed else _ANSWER
+        if isinstance(answer, Ok) and answer.id and route.declaration.probes:
+            needs = Needs(fields=False, receipt=(route.destination, answer.id))
         while True:
             try:
-                return await self.ledger.apply(
-                    claim.subject.effect_id, change, _FAILURE if failed else _ANSWER
-                )
+                return await self.ledger.apply(claim.subject.effect_id, change, needs)
             except LedgerUnavailable as error:
                 if waited >= RECEIPT_PATIENCE or isinstance(error, NewerRelease):
                     log.error("answer not recorded", extra=_about(claim, reason=str(error)))

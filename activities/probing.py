@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NoReturn
 
-from onceward.activities import calls, tracing
+from onceward.activities import calls, replies, tracing
 from onceward.activities.lanes import Lanes
 from onceward.activities.routes import Routes
 from onceward.activities.sights import Sights
@@ -48,6 +48,8 @@ class Prober:
         finally:
             lanes.leave(well)
         found = [match.id for match in sighting.matches] if isinstance(sighting, Present) else []
+        if found and declared.by_facts:
+            await replies.wait_for(self._ledger, route, probe.subject, found)
         await self._ledger.apply(
             probe.subject.effect_id,
             lambda draft: evidence.record_probe(draft, route, probe, sighting, look, narrow),

@@ -15,7 +15,7 @@ from onceward.core.model.fold import apply
 from onceward.core.model.record import Record, Source
 from onceward.core.model.states import OPEN, Hold
 from onceward.core.model.stored import FORMAT
-from onceward.core.protocol import reversal
+from onceward.core.protocol import objects, reversal
 from onceward.core.protocol.draft import Draft
 from onceward.core.protocol.moves import Claim, Told
 from onceward.core.values import MAX_NAME
@@ -302,4 +302,6 @@ def _search_keys(effect: _Effect) -> set[str]:
             keys.add(tables.WORKFLOW + caller.workflow_id)
         if isinstance(entry.event, events.Claimed) and entry.at > record.created_at + tables.LATE:
             keys.add(tables.claimed(entry.at))
+    if found := objects.found_as(record):
+        keys.add(tables.FOUND + found[:MAX_NAME])
     return keys.union(id_[:MAX_NAME] for id_ in record.object_ids)

@@ -24,6 +24,7 @@ from onceward.ledger.spending import Spending
 _RECENT = text(
     "SELECT count(*), min(at) FROM onceward_sends WHERE effect_type = :type AND at > :start"
 )
+_KEYS = "SELECT value FROM onceward_keys WHERE value {wanted}"
 SELF_DECLARED = Signature(
     "onceward",
     "the ledger has lost commits, so it may have forgotten sends. Effects are looked for before "
@@ -49,6 +50,8 @@ class Needs:
     """Like a claim, it must wait until Temporal's copy of the marks has been read."""
     objects: tuple[tuple[str, str], ...] = ()
     """The destination and id of each object that it may take for the effect's own."""
+    receipt: tuple[str, str] | None = None
+    """The same of a reply's, which matters only if a probe has given it to another effect."""
 
     @classmethod
     def of_objects(cls, destination: str, ids: Iterable[str | None], fields: bool = True) -> Self:
@@ -115,14 +118,15 @@ class Shared:
             for it in needs.objects
             if it[1] not in record.object_ids
         }
+        receipts = {needs.receipt for _, needs, _ in work if needs.receipt} - objects
         if locks := [
-            *(f"object {destination} {id_}" for destination, id_ in objects),
+            *(f"object {destination} {id_}" for destination, id_ in objects | receipts),
             *troubled,
             *["restore"] * bool(lost()),
             *(spending.PREFIX + it for it in keys),
         ]:
             database.lock_more(connection, locks)
-            held = self._facts([*troubled])
+            held = self._facts([*troubled]) if troubled else {}
         if lost():
             orders = controls.bearing(connection, database, self._names)
         if lost_at := lost():
@@ -140,6 +144,12 @@ class Shared:
             ids = [id_ for place, id_ in objects if place == destination]
             for id_, records in search.holders(connection, destination, ids).items():
                 self._holders[destination, id_] = {it.effect_id: it for it in records}
+        # Some APIs answer every call with one id, so a reply does not look for all who have it.
+        marked = {tables.FOUND + it[1] for it in receipts}
+        for (key,) in database.select(connection, _KEYS, [*marked]) if marked else ():
+            for destination, id_ in (it for it in receipts if tables.FOUND + it[1] == key):
+                takers = search.holders(connection, destination, [key]).get(key, [])
+                self._holders[destination, id_] = {it.effect_id: it for it in takers}
         self.standing = Standing(
             orders, self._sends, self._breakers, used, spent.spent, spent.counted, self._holders
         )

@@ -78,6 +78,8 @@ WORKFLOW = "workflow "
 """Begins a key that is the id of a workflow which has asked for the effect."""
 OURS = "onceward "
 """Begins the keys that are not for people."""
+FOUND = OURS + "found "
+"""Begins a key that is the id of an object by which a probe has committed the effect."""
 CLAIMED, LATE = OURS + "claimed ", 60.0
 
 

@@ -91,7 +91,7 @@ class FindingKind(StrEnum):
     STILL_PENDING = "STILL_PENDING"
     """It had neither succeeded nor failed when `follow_for` ended."""
     CONTRADICTED = "CONTRADICTED"
-    """It exists after all, although it was held to be absent."""
+    """It exists after all, although it was held to be absent, or to be another effect's."""
     FAILED_LATER = "FAILED_LATER"
     """The destination took it, and then failed it."""
     DUPLICATE = "DUPLICATE"

@@ -48,6 +48,7 @@ def record_answer(
             lost = attempt is not None and attempt.fate is Fate.LOST
             kept = answers.Ok(objects.new_id(draft, answer.id), draft.keep_result(answer.result))
             _weigh(draft, answered(kept), unexpected=lost)
+            objects.check_receipt(draft, route.destination, route.declaration, kept.id)
             made = Match(kept.id, None, claim.reference, answer.status)
             progress.note(draft, route.declaration, [made], None)
     elif attempt and attempt.fate is not Fate.OK:

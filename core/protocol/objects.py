@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from onceward.core import values
 from onceward.core.errors import ActionRefused
+from onceward.core.model import events
 from onceward.core.model.answers import Flaw, Match
 from onceward.core.model.declaration import Declaration
 from onceward.core.model.identity import Subject
-from onceward.core.model.record import Record
-from onceward.core.model.states import Stage
+from onceward.core.model.record import Fate, Record, Source
+from onceward.core.model.states import FindingKind, Stage
 from onceward.core.protocol import restore
 from onceward.core.protocol.draft import Draft
 from onceward.core.rules import rule
@@ -82,6 +83,31 @@ def holder(
     """Another effect that has this object. The change's `Needs` must name the id."""
     others = draft.standing.holders.get((destination, object_id or ""), {}).values()
     return rival(draft.record, subject, others, declared)
+
+
+def found_as(record: Record) -> str | None:
+    """The id of its object, if nothing but a probe says that this is its own."""
+    proof = record.proof
+    if not proof or proof.source is not Source.PROBE or record.pruned:
+        return None
+    replied = any(it.fate is Fate.OK and it.reference == proof.reference for it in record.attempts)
+    return None if replied else proof.destination_id
+
+
+@rule("a reply that names what a probe gave to another effect needs a person")
+def check_receipt(
+    draft: Draft, destination: str, declared: Declaration, object_id: str | None
+) -> None:
+    """The probe came while this reply was on its way. `Needs.receipt` must name the id."""
+    record, held = draft.record, draft.standing.holders.get((destination, object_id or ""), {})
+    takers = (it for it in held.values() if found_as(it) == object_id)
+    if object_id and (other := rival(record, record.subject, takers, declared)):
+        detail = (
+            f"{taken(object_id, other.subject)}, which only a probe committed. That effect may not "
+            "have happened: look at the destination, and if so reverse and reopen it"
+        )
+        if all(it.detail != detail for it in record.findings):
+            draft.emit(events.Found(FindingKind.CONTRADICTED, detail))
 
 
 def rival(

@@ -1,17 +1,19 @@
 """One object is one effect, and a void object is none. Effects are counted at the destination."""
 
 import asyncio
+from dataclasses import replace
 from functools import partial
 
 import pytest
 from aiohttp import web
 
-from onceward import FunctionDestination, Listing, Match, Progress
+from onceward import FunctionDestination, Listing, Match, Ok, Progress
 from onceward.activities import notices
 from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
 from onceward.activities.sweeps import sweep
 from onceward.core.errors import ActionRefused
+from onceward.core.model.callers import Caller
 from onceward.core.model.effects import Effect, Identity, intent_of
 from onceward.core.protocol.actions import Detail, Verb
 from onceward.core.protocol.adoption import Adoption, adopt
@@ -59,6 +61,59 @@ async def test_such_a_probe_still_finds_the_second_object(tmp_path):
         assert (await counter.record()).attention is None
 
 
+class Slow(Careless):
+    """It holds back its reply to the first send, and drops the second."""
+
+    def __init__(self, by_facts=False):
+        super().__init__(**BOUNDED)
+        self.declaration = replace(self.declaration, by_facts=by_facts)
+        self.landed, self.replying = asyncio.Event(), asyncio.Event()
+        self.answers = [Ok, None]
+
+    async def send(self, outbound):
+        if isinstance(answer := await super().send(outbound), Ok):
+            self.landed.set()
+            await self.replying.wait()
+        return answer
+
+
+@pytest.fixture
+async def refunds(ledger_url):
+    engines = []
+
+    async def ask(till, order):
+        engines.append(engine := Engine(Ledger(ledger_url), Routes({Refund: till})))
+        await engine.open()
+        told = await engine.perform(intent_of(Refund(order_id=order), "acme"), Caller(order))
+        return (await engine.ledger.history(told.outcome.effect_id)).record
+
+    yield ask
+    for engine in engines:
+        await engine.close()
+
+
+async def test_a_reply_that_names_what_a_probe_gave_to_another_effect_is_a_finding(refunds):
+    first = asyncio.create_task(refunds(till := Slow(), "first"))
+    await till.landed.wait()
+    second = await refunds(till, "second")
+    till.replying.set()
+    first = await first
+    assert (first.object_ids, second.object_ids, len(till.made)) == ({"obj_0"}, {"obj_0"}, 1)
+    assert (first.attention, first.classification) == ("finding", "CONTRADICTED")
+    assert second.effect_id[:12] in first.findings[0].detail
+
+
+async def test_a_probe_by_facts_waits_for_the_replies_that_are_on_their_way(refunds, monkeypatch):
+    first = asyncio.create_task(refunds(till := Slow(by_facts=True), "first"))
+    await till.landed.wait()
+    now = Ledger.now  # It is asked the time while the probe waits.
+    monkeypatch.setattr(Ledger, "now", lambda it: till.replying.set() or now(it))
+    second = await refunds(till, "second")
+    till.replying.set()
+    assert (second.state, second.attention, len(till.made)) == ("AMBIGUOUS", "blind", 1)
+    assert (await first).attention is None
+
+
 async def test_neither_a_webhook_nor_an_operator_gives_it_anothers_object(tmp_path):
     async with counter_in(tmp_path, till := Till(**BLIND)) as counter:
         await counter.other()
@@ -74,12 +129,14 @@ async def test_neither_a_webhook_nor_an_operator_gives_it_anothers_object(tmp_pa
         assert (await counter.run(FIRST)).kind == "unknown"
 
 
-async def test_a_receipt_is_its_own_proof(tmp_path):
+@pytest.mark.parametrize("probe", [None, lambda *_: []])
+async def test_a_receipt_is_its_own_proof(tmp_path, probe):
     async def send(*_):
         return {"id": "always the same"}
 
-    async with counter_in(tmp_path, FunctionDestination("queue", send, probe=None)) as counter:
-        assert [(await counter.other(it)).kind for it in "ab"] == ["committed"] * 2
+    async with counter_in(tmp_path, FunctionDestination("queue", send, probe=probe)) as counter:
+        assert [(await counter.other(it)).kind for it in ("a", "9410")] == ["committed"] * 2
+        assert (await counter.record()).attention is None
 
 
 async def test_of_many_that_race_for_one_object_one_gets_it(ledger_url):

@@ -180,6 +180,11 @@ class Judge:
             waits = (Hold.RESENDS_SPENT, plan.approval and Hold.APPROVAL)
             self.require(record.hold in waits, "accepted, and never sent")
 
+    def raced(self, records):
+        shared = all(record.proof for record in records)
+        heard = any(record.attention for record in records)
+        self.require(heard or not shared, "one object is two effects, and nobody was told")
+
     def let_go(self, record):
         """An operator approved it after the faults had healed, and nobody has asked since."""
         waits = record.attention in (Attention.APPROVAL, Attention.UNOWNED)

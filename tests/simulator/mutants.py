@@ -161,6 +161,14 @@ def two_effects_share_an_object(*_):
     return None
 
 
+@mutant(
+    "a reply that names what a probe gave to another effect needs a person",
+    lambda p: p.confusion == "another's",
+)
+def a_shared_object_goes_unreported(*_):
+    pass
+
+
 @mutant("a void object is no match before a first send", lambda p: p.confusion == "void")
 def an_old_failure_is_adopted(*_):
     return True

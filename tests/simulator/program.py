@@ -1,8 +1,21 @@
 """What the simulated workers declare. In a rolling deploy they don't all declare the same."""
 
+import asyncio
 from functools import cache
 
-from onceward import Budget, Destination, Effect, Identity, Progress, RateCap, Wording
+from onceward import (
+    Ambiguous,
+    Budget,
+    Destination,
+    Effect,
+    Identity,
+    Match,
+    Ok,
+    Present,
+    Progress,
+    RateCap,
+    Wording,
+)
 from onceward.activities.routes import Routes
 from tests.simulator.plan import BUDGET, CAP, FOLLOW_FOR, LIFE, SEND_TIMEOUT, WATCH_FOR
 
@@ -66,6 +79,24 @@ class Beacon(Effect, name="beacon"):
     """Other traffic at the same destination, which nothing disturbs."""
 
     key: Identity[int]
+
+
+class Careless(Destination):
+    """It keeps the first request, answers that one late, and finds its object for any effect."""
+
+    def __init__(self, world):
+        super().__init__("careless", probes=True, send_timeout=SEND_TIMEOUT)
+        self._random, self._made = world.random, False
+
+    async def send(self, outbound):
+        if self._made:
+            return Ambiguous("dropped")
+        self._made = True
+        await asyncio.sleep(self._random.choice([0, 0.02, 1]))
+        return Ok("obj_only")
+
+    async def probe(self, outbound):
+        return Present((Match("obj_only"),))
 
 
 def routes(world, change=None):

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 # Where each search starts. If a change to the simulator moves the catch, the search goes on.
 CAUGHT_BY = {
     "two_effects_share_an_object": 8,
+    "a_shared_object_goes_unreported": 8,
     "pending_for_ever": 66,
     "only_a_probe_follows": 456,
     "an_old_failure_is_adopted": 109,

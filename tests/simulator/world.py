@@ -322,6 +322,15 @@ class World:
         adopt = partial(adoption.adopt, route=route, intent=intent, found_as="obj_stranger", by=BY)
         self.apply(intent.subject.effect_id, adopt)
 
+    async def _race_for_one_object(self):
+        """One send lands and another is dropped, at a destination whose probe confuses them."""
+        ledger = SimulatedLedger(self)
+        ledger._commit = partial(Ledger._commit, ledger)  # The judge follows only payments.
+        engine = Engine(ledger, Routes({program.Beacon: program.Careless(self)}))
+        intents = [intent_of(program.Beacon(key=key), "s") for key in (96, 97)]
+        await asyncio.gather(*(engine.perform(it, Caller("b")) for it in intents))
+        self.judge.raced([self.record(it.subject.effect_id) for it in intents])
+
     async def _beacons(self):
         """Witnesses for the sight check. A frozen index shows only beside newer ones."""
         if self.plan.witness == "late":
@@ -420,6 +429,8 @@ class World:
             self.judge.finished(self.record(effect_id), told)
             self.judge.require(self.store.restores() <= self.restores, "a false alarm of a restore")
             self.judge.require(self.store.matches_its_events(effect_id), "a row is not its fold")
+        if self.plan.confusion == "another's":
+            await self._race_for_one_object()
 
     def run(self):
         try:
