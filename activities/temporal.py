@@ -19,7 +19,7 @@ from onceward.core.model.identity import subject_by
 from onceward.core.model.record import Record
 from onceward.core.model.states import Stage
 from onceward.core.protocol.moves import Told
-from onceward.ledger import schema
+from onceward.ledger import authors, schema
 
 HANDOVERS = 30
 
@@ -83,7 +83,10 @@ class Activities:
                     raise ApplicationError(f"left for a worker that knows {request.effect_type}")
             intent = self._engine.routes.read(request)
         turn = (intent.subject.effect_id, partial(self._engine.withdraw, intent, request.caller))
-        return reply_of(await see_through(self._ledger, [turn], order.until, order.until_parked))
+        [told] = await see_through(self._ledger, [turn], order.until, order.until_parked)
+        asker = (told.effect_id, request.caller.workflow_id)
+        anothers = bool(told.receipt) and await self._ledger.read(authors.another, *asker)
+        return reply_of([told]) | {"anothers": anothers}
 
     @activity.defn(name=messages.STATUS)
     async def status(self, message: Message) -> Message:

@@ -15,6 +15,7 @@ from onceward.core.messages import CHECK, CHUNK, ROOM, Perform, Request, pack
 from onceward.core.model.effects import Effect
 from onceward.core.model.outcome import Outcome
 from onceward.core.values import MAX_BATCH, MAX_BATCH_BYTES
+from onceward.workflows import asked
 from onceward.workflows.perform import Options, order_of, request_of, send
 from onceward.workflows.waiting import run_to_end
 
@@ -24,7 +25,8 @@ T = TypeVar("T")
 _CHUNK_BYTES = 400 * 1024
 _TASK_BYTES = 2 * 1024 * 1024
 # It ends a run whose history passes 50 MiB.
-_HISTORY_BYTES = 40 * 1024 * 1024
+_HISTORY_BYTES, _HISTORY_LIMIT = 40 * 1024 * 1024, 50 * 1024 * 1024
+_LEAST_REPLY = 200
 
 
 async def perform_many(
@@ -36,8 +38,11 @@ async def perform_many(
     if size > MAX_BATCH_BYTES:
         raise TooLarge("effects", f"are larger than {MAX_BATCH_BYTES >> 20} MiB in all")
     # The requests are written twice, and the replies share what is then left of the history.
-    spare = _HISTORY_BYTES - workflow.info().get_current_history_size() - 2 * size
-    room, first, orders = min(ROOM, spare // max(len(chunks), 1)), 0, []
+    used = workflow.info().get_current_history_size() + min(len(chunks), 2) * size
+    least = used + _LEAST_REPLY * sum(len(chunk) for chunk, _ in chunks)
+    if chunks and least > _HISTORY_LIMIT and workflow.patched("onceward-room-first"):
+        raise TooLarge("effects", "don't fit in what is left of the history; continue as new first")
+    room, first, orders = min(ROOM, (_HISTORY_BYTES - used) // max(len(chunks), 1)), 0, []
     for chunk, size in chunks:
         orders.append((replace(order_of(chunk, options), first=first, room=room), size))
         first += len(chunk)
@@ -78,6 +83,7 @@ def _requests(effects: Iterable[Effect], scope: str, options: Options) -> list[R
     for index, effect in enumerate(listed):
         with within(f"effects.{index}"):
             requests.append(request_of(effect, scope, options, f"{batch}.{index}", workflow_id))
+        asked.note(effect, requests[-1].scope)
     return requests
 
 

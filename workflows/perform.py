@@ -16,8 +16,9 @@ from onceward.core.model.effects import Effect, effect_id, payload_of, type_of
 from onceward.core.model.identity import clean_name
 from onceward.core.model.outcome import Outcome, Receipt
 from onceward.core.model.states import Stage
+from onceward.workflows import asked
 from onceward.workflows.errors import EffectPending, receipt_of
-from onceward.workflows.waiting import run_to_end
+from onceward.workflows.waiting import past_cancels, run_to_end
 
 
 class Options(CallerOptions, total=False):
@@ -32,7 +33,7 @@ class Options(CallerOptions, total=False):
     task_queue: str | None
     """Where the plugin's workers listen, if not on this workflow's queue."""
     reverses: Receipt | None
-    """What this undoes. When this commits, that effect is recorded as reversed."""
+    """What this undoes. When this commits, that is recorded as reversed. No cancel stops it."""
 
 
 async def perform(effect: Effect, *, scope: str, **options: Unpack[Options]) -> Receipt:
@@ -46,7 +47,11 @@ async def perform(effect: Effect, *, scope: str, **options: Unpack[Options]) -> 
 async def try_perform(effect: Effect, *, scope: str, **options: Unpack[Options]) -> Outcome:
     """Like `perform`, but every outcome is a value. An invalid effect still raises."""
     request = request_of(effect, scope, options, workflow.uuid4().hex, workflow.info().workflow_id)
-    [outcome] = await send(order_of([request], options), options)
+    asked.note(effect, request.scope)
+    sending = send(order_of([request], options), options)
+    # A cancel that came now would keep the money that this gives back.
+    compensates = request.caller.reverses and workflow.patched("onceward-finish-reversal")
+    [outcome] = await (past_cancels(sending) if compensates else sending)
     return outcome
 
 

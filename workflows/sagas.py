@@ -1,7 +1,5 @@
 """For a workflow that must know what happened before it compensates."""
 
-import asyncio
-from contextlib import suppress
 from datetime import timedelta
 
 from temporalio import workflow
@@ -10,9 +8,10 @@ from onceward.core import messages
 from onceward.core.messages import outcomes_of, pack
 from onceward.core.model.effects import Effect, effect_id
 from onceward.core.model.outcome import Outcome, Receipt
+from onceward.workflows import asked
 from onceward.workflows.errors import EffectUnknown
 from onceward.workflows.perform import Options, order_of, request_of, status_of
-from onceward.workflows.waiting import run_to_end
+from onceward.workflows.waiting import past_cancels, run_to_end
 
 
 async def withdraw(
@@ -23,22 +22,21 @@ async def withdraw(
     until_parked: bool = False,
     task_queue: str | None = None,
 ) -> Receipt | None:
-    """Cancel an effect, and wait out any doubt. Its receipt if it happened; None if it never will.
+    """Cancel an effect, and wait out any doubt. Its receipt, or None if there is nothing to undo.
 
+    If this workflow asked for it and another one sent it, it is not this one's to undo.
     It never sends. Raises `EffectUnknown` when `wait` runs out, or where nothing can be proved.
     """
     options = Options(wait=wait, until_parked=until_parked)
     request = request_of(effect, scope, options, workflow.uuid4().hex, workflow.info().workflow_id)
     order = pack(order_of([request], options))
-    asking = asyncio.ensure_future(run_to_end(messages.WITHDRAW, order, task_queue))
-    while not asking.done():
-        # A cancel that came now would lose the receipt, and the customer's money with it.
-        with suppress(asyncio.CancelledError):
-            await asyncio.shield(asking)
-    [outcome] = outcomes_of(asking.result())
+    # A cancel that came now would lose the receipt, and the customer's money with it.
+    reply = await past_cancels(run_to_end(messages.WITHDRAW, order, task_queue))
+    [outcome] = outcomes_of(reply)
     if not outcome.kind.final:
         raise EffectUnknown(outcome)
-    return outcome.receipt
+    anothers = reply.get("anothers") and asked.before(effect, request.scope)
+    return None if anothers and workflow.patched("onceward-own-receipt") else outcome.receipt
 
 
 async def status(effect: Effect, *, scope: str, task_queue: str | None = None) -> Outcome | None:

@@ -1,10 +1,11 @@
 """Running an activity that may wait for days, and cutting its wait short on a signal."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
@@ -13,6 +14,8 @@ from temporalio.exceptions import ActivityError, ApplicationError
 from onceward.core import messages
 from onceward.core.errors import InvalidEffect
 from onceward.core.messages import Message
+
+T = TypeVar("T")
 
 # Retries add no history, so a wait of any length costs none. The activity names each delay;
 # these intervals apply only after a crash.
@@ -59,6 +62,15 @@ async def run_to_end(name: str, message: Message, task_queue: str | None = None)
             raise InvalidEffect(*(cause.details or ("request", cause.message))) from None
         raise
     return reply
+
+
+async def past_cancels(work: Coroutine[Any, Any, T]) -> T:
+    """Finish it although the workflow is cancelled meanwhile. That cancel is not raised."""
+    running = asyncio.ensure_future(work)
+    while not running.done():
+        with suppress(asyncio.CancelledError):
+            await asyncio.shield(running)
+    return running.result()
 
 
 async def until_done(start: Callable[[], asyncio.Task[Any]]) -> Any:

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 
 from onceward import Ambiguous, OutcomeKind
+from onceward.activities import pruning
 from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
 from onceward.core.model.callers import Caller, Undoing
@@ -13,6 +14,7 @@ from onceward.core.model.effects import Effect, Identity, intent_of
 from onceward.core.model.states import FindingKind, Hold, State
 from onceward.core.protocol import actions
 from onceward.core.protocol.actions import Detail, Verb
+from onceward.ledger import authors
 from tests.support.counter import BLIND, BOUNDED, FIRST, UNBOUNDED, Till, counter_in
 from tests.support.pad import ANA, Refund
 
@@ -93,6 +95,27 @@ async def test_a_restored_ledger_does_not_vouch_for_what_it_forgot(tmp_path, tie
         told = await withdrawn(counter)
         assert (told.outcome.kind, told.last) == (kind, kind is OutcomeKind.UNKNOWN)
         assert len(counter.till.made) == 1 + sent
+
+
+async def test_an_effect_belongs_to_the_workflow_whose_send_came_first_even_when_pruned(tmp_path):
+    async def anothers():
+        ask = partial(counter.ledger.read, authors.another, counter.effect_id)
+        return [await ask(name) for name in ("first", "replayer", "later")]
+
+    async with counter_in(tmp_path, till := Till(key_window="24h", **BLIND)) as counter:
+        till.drop_next()
+        await counter.engine.perform(counter.intent, Caller("a", workflow_id="first"))
+        assert (await counter.run(Caller("b", workflow_id="replayer"))).kind == "duplicate"
+        assert await anothers() == [False, True, True]
+        for _ in range(2):  # It is watched for a duplicate, and then let go.
+            counter.now += 2 * 86400
+            version = (await counter.record()).version
+            await counter.engine.observe(counter.effect_id, "refund.create", version)
+        await counter.act(Verb.ERASE)
+        await counter.engine.observe(counter.effect_id, "refund.create")
+        counter.now += 2
+        assert [it async for it in pruning.pages(counter.ledger, 1, ANA)] == [(1, 0)]
+        assert await anothers() == [False, False, True]
 
 
 class Undo(Effect, name="undo"):

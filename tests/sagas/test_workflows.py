@@ -15,6 +15,7 @@ from onceward import (
     Identity,
     NotSent,
     perform,
+    perform_many,
     status,
     try_perform,
     withdraw,
@@ -61,6 +62,19 @@ class GiveUp:
 
 
 @workflow.defn(sandboxed=False)
+class Undo:
+    @workflow.run
+    async def run(self, asks: str) -> str | None:
+        if asks == "alone":
+            await perform(Charge(order="1"), scope="acme")
+        elif asks == "in a batch":
+            await perform_many([Charge(order="1")], scope="acme")
+        if receipt := await withdraw(Charge(order="1"), scope="acme"):
+            return (await perform(Refund(order="1"), scope="acme", reverses=receipt)).destination_id
+        return None
+
+
+@workflow.defn(sandboxed=False)
 class Look:
     @workflow.run
     async def run(self) -> str | None:
@@ -84,6 +98,9 @@ class Bank:
         return "ch_1"
 
     async def refund(self, *_):
+        if self.throttling:
+            self.asked.set()
+            return NotSent("HTTP 429", retry_after=1)
         self.refunds += 1
         return "re_1"
 
@@ -99,7 +116,7 @@ def serving(onceward_env, bank):
         Charge: FunctionDestination("charges", bank.charge, probe=None, send_timeout=60),
         Refund: FunctionDestination("refunds", bank.refund, probe=None),
     }
-    return onceward_env(routes, workflows=[Order, GiveUp, Look])
+    return onceward_env(routes, workflows=[Order, GiveUp, Look, Undo])
 
 
 async def record_of(env):
@@ -155,11 +172,65 @@ async def test_a_cancel_during_withdraw_does_not_lose_the_receipt(serving, bank)
     async with serving as env:
         await env.start(Order.run)
         await bank.asked.wait()
-        giving_up = await env.start(GiveUp.run, None)
+        giving_up = await env.start(Undo.run, "no")
         await eventually(lambda: cancellation(env))
         await giving_up.cancel()
         bank.replying.set()
-        assert await giving_up.result() == "ch_1"
+        assert await giving_up.result() == "re_1"
+
+
+async def test_a_cancelled_repeat_does_not_refund_another_workflows_charge(serving, bank):
+    async with serving as env:
+        first = await env.start(Order.run)
+        await bank.asked.wait()
+        await (second := await env.start(Order.run)).cancel()
+        await eventually(lambda: cancellation(env))
+        bank.replying.set()
+        assert (await first.result(), await second.result()) == ("shipped", "never charged")
+        replayer = Replayer(workflows=[Order], plugins=[env.plugin])
+        await replayer.replay_workflow(await second.fetch_history())
+    assert (bank.charges, bank.refunds) == (1, 0)
+
+
+async def test_only_a_workflow_that_did_not_ask_undoes_anothers_charge(serving, bank):
+    bank.replying.set()
+    async with serving as env:
+        await env.run(Order.run)
+        undone = [await env.run(Undo.run, asks) for asks in ("alone", "in a batch", "no")]
+    assert (undone, bank.charges, bank.refunds) == ([None, None, "re_1"], 1, 1)
+
+
+async def cancelled_while_it_refunds(env, bank):
+    bank.replying.set()
+    await env.run(Order.run)
+    bank.throttling, bank.asked = True, asyncio.Event()
+    undoing = await env.start(Undo.run, "no")
+    await bank.asked.wait()
+    await undoing.cancel()
+    return undoing
+
+
+async def test_a_cancel_does_not_stop_a_refund(serving, bank):
+    async with serving as env:
+        undoing = await cancelled_while_it_refunds(env, bank)
+        bank.throttling = False
+        assert await undoing.result() == "re_1"
+    assert (bank.charges, bank.refunds) == (1, 1)
+
+
+async def test_runs_that_were_told_otherwise_still_replay(serving, bank, monkeypatch):
+    async with serving as env:
+        with monkeypatch.context() as earlier:
+            earlier.setattr(workflow, "patched", lambda _: False)
+            stopped = await cancelled_while_it_refunds(env, bank)
+            with pytest.raises(WorkflowFailureError):
+                await stopped.result()
+            bank.throttling = False
+            repeat = await env.start(Undo.run, "alone")
+            assert await repeat.result() == "re_1"
+        replayer = Replayer(workflows=[Undo], plugins=[env.plugin])
+        for run in (stopped, repeat):
+            await replayer.replay_workflow(await run.fetch_history())
 
 
 async def test_status_changes_nothing(serving, bank):

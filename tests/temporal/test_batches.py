@@ -39,6 +39,18 @@ async def test_each_effect_gets_its_own_outcome(temporal_address, ledger_url, pr
     assert sorted(made.item["order_id"] for made in await reference.committed()) == ["a", "lost"]
 
 
+async def test_a_batch_that_would_overflow_the_history_sends_nothing(
+    temporal_address, sqlite_url, monkeypatch
+):
+    monkeypatch.setattr("onceward.workflows.batches._HISTORY_LIMIT", 20_000)
+    routes, names = {Order: (memory := MemoryDestination())}, [{"order_id": it} for it in range(60)]
+    async with site(temporal_address, sqlite_url, routes, [PlaceMany]) as user:
+        with pytest.raises(WorkflowFailureError) as caught:
+            await user.run(PlaceMany, names, 0, 0)
+        assert await user.run(PlaceMany, names[:2], 0, 0) == ["committed"] * 2
+    assert ("continue as new" in caught.value.cause.message, len(memory.effects)) == (True, 2)
+
+
 async def test_a_straggler_holds_up_no_other_and_concurrency_is_bounded(
     temporal_address, sqlite_url
 ):
