@@ -84,7 +84,7 @@ async def test_a_declared_rejection_fails_and_a_rate_limit_is_retried(user, prox
     proxy.add(Fault(Action.REFUSE, status=429), Fault(Action.REFUSE, status=401))
     failure = await failure_of(user.run(Place, order()))
     assert (failure.type, failure.non_retryable) == ("EffectFailed", True)
-    assert "HTTP 401" in failure.message
+    assert "HTTP 401" in failure.details[1]
     assert (len(proxy.sends()), await reference.committed()) == (2, [])
 
 
