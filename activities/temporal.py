@@ -84,9 +84,10 @@ class Activities:
             intent = self._engine.routes.read(request)
         turn = (intent.subject.effect_id, partial(self._engine.withdraw, intent, request.caller))
         [told] = await see_through(self._ledger, [turn], order.until, order.until_parked)
+        if not (order.asked and told.receipt):
+            return reply_of([told])
         asker = (told.effect_id, request.caller.workflow_id)
-        anothers = bool(told.receipt) and await self._ledger.read(authors.another, *asker)
-        return reply_of([told]) | {"anothers": anothers}
+        return reply_of([told]) | {"anothers": await self._ledger.read(authors.another, *asker)}
 
     @activity.defn(name=messages.STATUS)
     async def status(self, message: Message) -> Message:

@@ -74,6 +74,8 @@ class Perform(Struct, frozen=True, omit_defaults=True):
     """For part of a batch, the index of its first request."""
     room: int = ROOM
     until_final: bool = False
+    asked: bool = False
+    """For a withdrawal: this run has asked for the effect, so it matters who sent it."""
 
 
 class Single(Struct, frozen=True, omit_defaults=True):

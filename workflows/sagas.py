@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 
+from msgspec.structs import replace
 from temporalio import workflow
 
 from onceward.core import messages
@@ -29,14 +30,15 @@ async def withdraw(
     """
     options = Options(wait=wait, until_parked=until_parked)
     request = request_of(effect, scope, options, workflow.uuid4().hex, workflow.info().workflow_id)
-    order = pack(order_of([request], options))
+    order = pack(replace(order_of([request], options), asked=asked.before(effect, request.scope)))
     # A cancel that came now would lose the receipt, and the customer's money with it.
     reply = await past_cancels(run_to_end(messages.WITHDRAW, order, task_queue))
     [outcome] = outcomes_of(reply)
     if not outcome.kind.final:
         raise EffectUnknown(outcome)
-    anothers = reply.get("anothers") and asked.before(effect, request.scope)
-    return None if anothers and workflow.patched("onceward-own-receipt") else outcome.receipt
+    if reply.get("anothers") and workflow.patched("onceward-own-receipt"):
+        return None
+    return outcome.receipt
 
 
 async def status(effect: Effect, *, scope: str, task_queue: str | None = None) -> Outcome | None:
