@@ -141,7 +141,7 @@ def _near(connection: Connection, wanted: Filter) -> list[str]:
     alike: list[ColumnElement[bool]] = [_key.value.ilike(each) for each in {pattern, *cases}]
     if len(words) <= 3:  # "order 1005" for 1005.
         alike.append(_key.value.in_([word for word in words if word.isdecimal()]))
-    ours = (_key.value.startswith(each) for each in (tables.WORKFLOW, lookalikes.KEY))
+    ours = (_key.value.startswith(it) for it in (tables.WORKFLOW, tables.OURS, lookalikes.KEY))
     query = select(_key.value).where(or_(*alike), ~or_(*ours))
     if others := conditions(rest := replace(wanted, text=None)):
         whole = exists().where(_effect.number == _key.effect, *others)

@@ -1,7 +1,7 @@
 """What a transaction touches beyond its own effects: orders, limits, breakers, marks, objects."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
@@ -13,11 +13,20 @@ from onceward.core.model.callers import Caller, Signature, lineage
 from onceward.core.model.controls import Control, Order, Target
 from onceward.core.model.effects import Intent, Route
 from onceward.core.model.record import Record
-from onceward.core.protocol import budgets, marks, restore
+from onceward.core.protocol import marks, restore
 from onceward.core.protocol.draft import Draft, Standing
 from onceward.core.protocol.lookalikes import is_opening
 from onceward.core.protocol.marks import FLOOR, MARK, USED
-from onceward.ledger import breakers, controls, facts, lookalikes, search, spending, tables
+from onceward.ledger import (
+    breakers,
+    controls,
+    definitions,
+    facts,
+    lookalikes,
+    search,
+    spending,
+    tables,
+)
 from onceward.ledger.database import Database
 from onceward.ledger.marks import KnownMarks
 from onceward.ledger.spending import Spending
@@ -25,6 +34,7 @@ from onceward.ledger.spending import Spending
 _RECENT = text(
     "SELECT count(*), min(at) FROM onceward_sends WHERE effect_type = :type AND at > :start"
 )
+_KEYS = "SELECT value FROM onceward_keys WHERE value {wanted}"
 SELF_DECLARED = Signature(
     "onceward",
     "the ledger has lost commits, so it may have forgotten sends. Effects are looked for before "
@@ -50,6 +60,8 @@ class Needs:
     """Like a claim, it must wait until Temporal's copy of the marks has been read."""
     objects: tuple[tuple[str, str], ...] = ()
     """The destination and id of each object that it may take for the effect's own."""
+    receipt: tuple[str, str] | None = None
+    """The same of a reply's, which matters only if a probe has given it to another effect."""
 
     @classmethod
     def of_objects(cls, destination: str, ids: Iterable[str | None], fields: bool = True) -> Self:
@@ -93,10 +105,12 @@ class Shared:
         database, connection, known = self._database, self._connection, self._known.all
         places = {breakers.PREFIX + record.destination for record, *_ in work}
         places |= {breakers.PREFIX + needs.route.destination for _, needs, _ in work if needs.route}
+        records, asked = [record for record, *_ in work], [*_asked(work)]
+        types = {it.subject.effect_type for it in records} | {it[0].name for it in asked}
         opening = [needs.intent for it, needs, _ in work if needs.intent and is_opening(it)]
         aliases = {name for intent in opening for name in lookalikes.alias_facts(intent)}
-        expected = [name for name in known if name.startswith(MARK)]
-        held = self._facts([*places, *aliases, FLOOR, *expected])
+        names = [*places, *aliases, *(definitions.PREFIX + it for it in types)]
+        held = self._facts([*names, FLOOR, *(name for name in known if name.startswith(MARK))])
         self._alike = lookalikes.Lookalikes(opening, held)
         orders = controls.bearing(connection, database, self._names)
         found = {name: float(at) for name, at in held.items() if name.startswith(MARK)}
@@ -109,22 +123,24 @@ class Shared:
             breakers.PREFIX + record.destination for record, needs, _ in work if needs.failure
         }
         troubled |= places & held.keys()
-        keys = _budget_keys(work)
+        kept = definitions.among(held)
+        keys, erased = spending.keys_of(database, connection, kept, records, asked)
         objects = {
             it
             for record, needs, _ in work
             for it in needs.objects
             if it[1] not in record.object_ids
         }
+        receipts = {needs.receipt for _, needs, _ in work if needs.receipt} - objects
         if locks := [
-            *(f"object {destination} {id_}" for destination, id_ in objects),
+            *(f"object {destination} {id_}" for destination, id_ in objects | receipts),
             *troubled,
             *self._alike.locks,
             *["restore"] * bool(lost()),
             *(spending.PREFIX + it for it in keys),
         ]:
             database.lock_more(connection, locks)
-            held = self._facts([*troubled])
+            held = self._facts([*troubled]) if troubled else {}
         if lost():
             orders = controls.bearing(connection, database, self._names)
         if lost_at := lost():
@@ -134,13 +150,20 @@ class Shared:
             self.alarms.append(f"a restore has declared itself: {SELF_DECLARED.reason}")
         self._breakers = breakers.decoded(held)
         references = {record.reference for record, *_ in work} if keys else ()
-        self._spending = spent = Spending(database, connection, self._now, keys, references)
+        self._spending = spent = Spending(database, connection, self._now, keys, references, kept)
+        spent.merge(erased)
         used = self._used(orders, work)
         self._holders: dict[tuple[str, str], dict[str, Record]] = {it: {} for it in objects}
         for destination in {it[0] for it in objects}:
             ids = [id_ for place, id_ in objects if place == destination]
             for id_, records in search.holders(connection, destination, ids).items():
                 self._holders[destination, id_] = {it.effect_id: it for it in records}
+        # Some APIs answer every call with one id, so a reply does not look for all who have it.
+        marked = {tables.FOUND + it[1] for it in receipts}
+        for (key,) in database.select(connection, _KEYS, [*marked]) if marked else ():
+            for destination, id_ in (it for it in receipts if tables.FOUND + it[1] == key):
+                takers = search.holders(connection, destination, [key]).get(key, [])
+                self._holders[destination, id_] = {it.effect_id: it for it in takers}
         self.standing = Standing(
             orders,
             self._sends,
@@ -211,14 +234,12 @@ class Shared:
             connection.execute(delete(tables.sends).where(sends.effect_type == effect_type, stale))
 
 
-def _budget_keys(work: Sequence[Work]) -> set[str]:
-    keys = {key for record, *_ in work for key in record.round.budgets}
+def _asked(work: Sequence[Work]) -> Iterator[spending.Asked]:
     for record, needs, payload in work:
-        if needs.route and (declared := needs.route.effect_type).budgets:
-            subject = needs.intent.subject if needs.intent else record.subject
-            payload = payload or (needs.intent.payload if needs.intent else None)
-            keys.update(each.key for each in budgets.charges(declared, subject, payload))
-    return keys
+        subject = needs.intent.subject if needs.intent else record.subject
+        payload = payload or (needs.intent.payload if needs.intent else None)
+        if needs.route and payload:
+            yield needs.route.effect_type, subject, payload
 
 
 def _names(work: Sequence[Work]) -> list[str]:

@@ -27,7 +27,7 @@ from onceward.core.model.callers import Caller
 from onceward.core.model.effects import Route
 from onceward.core.model.identity import clean_name
 from onceward.core.model.lookalikes import Alias
-from onceward.core.model.outcome import Receipt, lacks_result, unreachable
+from onceward.core.model.outcome import Receipt, lacks_result, summary, unreachable
 from onceward.core.model.states import OutcomeKind, State
 from onceward.core.protocol import withdrawal
 from onceward.core.protocol.moves import Told
@@ -40,7 +40,7 @@ from onceward.guarded.destination import CALL, Call, Guarded, non_retryable
 from onceward.guarded.signature import Arguments, takes_self
 from onceward.guarded.tasks import TASK, Inbound, Task, name_of
 from onceward.guarded.threads import ThisThread
-from onceward.ledger import facts, schema
+from onceward.ledger import facts, recount, schema
 from onceward.workflows.errors import error_of
 
 
@@ -122,6 +122,7 @@ class Guard(worker.Interceptor):
         if (name := guarded.name) not in self._known_since:
             ledger, results = self._engine.ledger, guarded.results
             await ledger.run(schema.register, [self._engine.routes[name].effect_type])
+            await ledger.run(recount.register, [self._engine.routes[name].effect_type])
             await ledger.run(facts.note_result, name, results.schema if results.needed else None)
             self._known_since[name] = await ledger.run(facts.first_time, f"once {name}")
         return self._known_since[name]
@@ -263,10 +264,11 @@ def _failure(told: Told, error: Exception | None) -> Exception:
     cancelled = isinstance(error, CancelledError) and activity.is_cancelled()
     if error and (failed or cancelled or told.withdrawn or _unsent(told)):
         return error
-    refusal = re.search(r"\(raised (.+?)\)", outcome.message) if failed else None
+    refusal = re.match(r"[^(]*\(raised (.+?)\)", outcome.message) if failed else None
     if refusal or told.withdrawn:
         kind = refusal[1] if refusal else messages.WITHDRAWN
-        return ApplicationError(outcome.message, outcome.effect_id, type=kind, non_retryable=True)
+        details = (outcome.effect_id, outcome.message)
+        return ApplicationError(summary(outcome), *details, type=kind, non_retryable=True)
     ours = error_of(outcome)
     ours.__cause__ = error
     return ours
