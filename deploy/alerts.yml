@@ -13,6 +13,12 @@ groups:
         labels: {severity: page}
         annotations:
           summary: The ledger has lost commits and declared a restore. Follow "A restore declared itself" in the runbook.
+      - alert: OncewardJobFailing
+        expr: max by (job_name) (onceward_job_failures) > 0
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: The background job "{{ $labels.job_name }}" keeps failing. Run `onceward doctor`, and read the log.
       - alert: OncewardBreakerOpen
         expr: max by (destination) (onceward_breaker_open) > 0
         for: 5m
@@ -25,7 +31,7 @@ groups:
         annotations:
           summary: A duplicate, a contradiction or an orphan was found. Run `onceward list --attention finding`.
       - alert: OncewardParked
-        expr: max by (reason) (onceward_needs_person{reason=~"parked|resends_spent|release|unowned|blind|result"}) > 0
+        expr: max by (reason) (onceward_needs_person{reason=~"parked|resends_spent|release|unowned|blind|result|lookalike"}) > 0
         for: 5m
         labels: {severity: page}
         annotations:

@@ -98,9 +98,10 @@ class Passage:
         """Only for what some upstream offers. Each page of a list is fetched, and given as one."""
 
         def listing(kind: str, what: str, result: Any) -> Any:
-            async def handle(*_: object) -> Any:
+            async def handle(context: object, *_: object) -> Any:
                 found = []
-                for upstream in self._offering[kind]:
+                hidden = kind == "resources" and binding_of(context)
+                for upstream in [] if hidden else self._offering[kind]:
                     found += await _ask(upstream, partial(listed, what=what))
                 return result(**{what: found})
 
@@ -122,9 +123,7 @@ class Passage:
                 "on_list_resource_templates": listing(
                     "resources", "resource_templates", types.ListResourceTemplatesResult
                 ),
-                "on_read_resource": fetching(
-                    "resources", lambda it, asked, _: it.read_resource(asked.uri)
-                ),
+                "on_read_resource": fetching("resources", _resource),
             },
             "prompts": {
                 "on_list_prompts": listing("prompts", "prompts", types.ListPromptsResult),
@@ -137,6 +136,14 @@ class Passage:
             if self._offering[kind]
             for name, it in offered[kind].items()
         }
+
+
+async def _resource(
+    client: Client, asked: types.ReadResourceRequestParams, binding: Binding
+) -> types.ReadResourceResult:
+    if binding:  # Nothing says whose data a URI reaches.
+        raise MCPError(types.INVALID_PARAMS, "A conversation with a bound field has no resources.")
+    return await client.read_resource(asked.uri)
 
 
 async def _prompt(
