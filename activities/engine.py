@@ -146,7 +146,7 @@ class Engine:
         route = self.routes[intent.subject.effect_type]
         turn = partial(turns.withdraw, route=route, intent=intent, caller=caller)
         return await self._without_sending(
-            route, intent.subject.effect_id, turn, Needs(vouched=True)
+            route, intent.subject.effect_id, turn, Needs(intent=intent, vouched=True)
         )
 
     async def give_up(self, intent: Intent, caller: Caller, *, inherited: bool = False) -> Told:

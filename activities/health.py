@@ -25,12 +25,15 @@ class Health:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._process = ledger, f"{os.getpid()}@{socket.gethostname()}"
         self._failures: dict[str, JobFailure] = {}
+        self.jobs: set[str] = set()
+        """All that have been tried."""
         self._failed_at: dict[str, float] = {}
         self._published: tuple[set[str], float] = (set(), 0)
 
     @contextmanager
     def watching(self, job: str) -> Iterator[None]:
         """One try at a job. Its exception is logged and counted, and goes no further."""
+        self.jobs.add(job)
         try:
             yield
         except WrongLedger:  # No retry mends it, and the process must stop.

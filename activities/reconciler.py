@@ -73,9 +73,14 @@ class Reconciler:
 
     @activity.defn(name=messages.RECONCILE)
     async def reconcile(self) -> None:
-        async with heartbeating():
-            with self._engine.health.watching("reconciler"):  # The next pass is its retry.
-                await self.run_once(activity.client(), activity.info().task_queue)
+        """The next pass is its retry."""
+        try:
+            async with heartbeating():
+                with self._engine.health.watching("reconciler"):
+                    await self.run_once(activity.client(), activity.info().task_queue)
+        except asyncio.CancelledError:
+            if not activity.is_worker_shutdown():
+                raise
 
     async def run_once(self, client: Client, task_queue: str) -> None:
         """A step that fails is reported, and the pass goes on."""

@@ -30,10 +30,7 @@ async def sweep(ledger: Ledger, destination: Destination) -> None:
     except Exception as error:
         listed = Indeterminate(f"the list raised {type(error).__name__}")
     if isinstance(listed, Indeterminate):
-        log.warning(
-            "sweep failed", extra={"destination": destination.name, "reason": listed.reason}
-        )
-        return
+        raise ConnectionError(f"{destination.name} could not be listed: {listed.reason}")
     # The ledger is read second. A claim precedes its object, so no send in flight looks unknown.
     known, orphans = await ledger.read(_sort, destination, listed)
     for effect_id, matches in known.items():

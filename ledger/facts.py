@@ -24,6 +24,13 @@ def get(connection: Connection, name: str) -> str | None:
     return found
 
 
+def take(connection: Connection, name: str) -> str | None:
+    found: str | None = connection.scalar(
+        delete(tables.facts).where(_fact.name == name).returning(_fact.value)
+    )
+    return found
+
+
 def put(connection: Connection, database: Database, name: str, value: str) -> str:
     database.insert(connection, tables.facts, [{"name": name, "value": value}], REPLACING)
     return value

@@ -17,7 +17,7 @@ class JobFailure(msgspec.Struct, frozen=True):
     count: int
     cause: str
     outage: bool
-    """Temporal or the ledger did not answer, which no restart of the process would mend."""
+    """Something outside did not answer, which no restart of the process would mend."""
 
 
 def publish(database: Database, process: str, failing: list[JobFailure]) -> None:

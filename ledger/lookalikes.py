@@ -1,10 +1,12 @@
 """Finding the effects that a new one may repeat, and remembering the names that types have had."""
 
+import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import combinations
 from typing import TypeAlias
 
 import msgspec
+from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from onceward.core import values
@@ -33,7 +35,7 @@ class Lookalikes:
         self._searches: dict[str, list[search.Filter]] = {}
         self._by_key: dict[str, Candidates] = {}
         self.locks: set[str] = set()
-        """Besides each request's own spelling, which is locked with its effect."""
+        """For names with other fields. They are taken second, so none is named as a first is."""
         for intent in intents:
             subject = intent.subject
             self._keys[subject.effect_id] = [lookalikes.key_of(subject)]
@@ -43,14 +45,17 @@ class Lookalikes:
 
     def _add(self, intent: Intent, alias: Alias) -> None:
         subject, fields = intent.subject, values.loads(intent.payload) | intent.subject.identity
-        scope, own = alias.scope or subject.scope, lookalikes.spelling(subject.identity.values())
+        scope = alias.scope or subject.scope
+        spellings = {lookalikes.spelling(subject.identity.values())}
         same = [str(fields[it]) for it in alias.identity if fields.get(it) is not None]
         spare = [it for field, it in subject.identity.items() if field not in alias.identity]
         # A field that the request lacks may be one of its own under another name.
         choices = [*combinations(spare, len(alias.identity) - len(same))]
         for spelt in (lookalikes.spelling([*same, *more]) for more in choices):
             self._keys[subject.effect_id].append(lookalikes.key(alias.effect_type, scope, spelt))
-            self.locks |= {spelt} - {own}
+            spellings.add(spelt)
+        if alias.identity != tuple(sorted(subject.identity)):
+            self.locks |= {f"alias {each}" for each in spellings}
         if not choices:  # Or it is gone, and one that remains must do.
             wanted = search.Filter(max(same + spare, key=len), None, alias.effect_type, scope)
             self._searches.setdefault(subject.effect_id, []).append(wanted)
@@ -86,7 +91,7 @@ def note_names(database: Database, queue: str, served: Mapping[str, Collection[A
     with database.writing(["names"]) as (connection, _):
         for place, given in served.items():
             now, stored = set(given), facts.get(connection, f"names {queue}\n{place}")
-            before = set(_decoded(stored)) if stored else _before_upgrade(connection, place, now)
+            before = set(_decoded(stored)) or _before_upgrade(connection, place, now)
             if gone := before - now:
                 older = {it for name in gone for it in _linked(connection, name)}
                 for new in now - before:
@@ -98,12 +103,14 @@ def note_names(database: Database, queue: str, served: Mapping[str, Collection[A
 
 
 def _before_upgrade(connection: Connection, place: str, now: Collection[Alias]) -> set[Alias]:
-    """Format 2 noted no names, so the migration worked them out from the effects."""
+    """Format 2 noted no queues, so what the migration found goes to the first that asks."""
+    found = _decoded(facts.take(connection, f"names \n{place}"))
     varying = {it.effect_type for it in now if it.scope is None}
-    return {
-        msgspec.structs.replace(it, scope=None) if it.effect_type in varying else it
-        for it in _decoded(facts.get(connection, f"names \n{place}"))
-    }
+    before = {replace(it, scope=None) if it.effect_type in varying else it for it in found}
+    # One that was declared then is not new, although it has no effect yet.
+    declared = json.loads(facts.get(connection, "types before names") or "[]")
+    unused = {*declared} - {it.effect_type for it in found}
+    return before | {it for it in now if it.effect_type in unused}
 
 
 def _linked(connection: Connection, name: Alias) -> list[Alias]:

@@ -108,6 +108,13 @@ class Onceward(SimplePlugin):
             await self.engine.observe(found.effect_id, found.subject.effect_type)
         return found is not None
 
+    async def open_for(self, task_queue: str) -> None:
+        """Tell the ledger what this queue sends, before any request comes. A worker does this."""
+        home = task_queue.removesuffix(messages.BESIDE)
+        await self.engine.open()
+        await self._guard.open()
+        await self.engine.ledger.run(lookalikes.note_names, home, self._guard.names(home))
+
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
         workflows, activities = config.get("workflows", ()), config.get("activities", ())
         deployment = config.get("deployment_config")
@@ -157,10 +164,7 @@ class Onceward(SimplePlugin):
         shut_down, worker.shutdown = worker.shutdown, shutdown  # type: ignore[method-assign]
         self._users += 1
         try:
-            await self.engine.open()
-            await self._guard.open()
-            home = worker.task_queue.removesuffix(messages.BESIDE)
-            await self.engine.ledger.run(lookalikes.note_names, home, self._guard.names(home))
+            await self.open_for(worker.task_queue)
             async with self._checks(worker) as checks:
                 running = asyncio.ensure_future(next(worker))
                 jobs = asyncio.create_task(
@@ -211,7 +215,7 @@ class Onceward(SimplePlugin):
         queue = home if EffectWorkflow in workflows else messages.beside(home)
         inbox = Inbox(self.engine, lambda: worker.client, queue)
         jobs = [
-            Job(name := f"{home}: second worker", partial(self._serve_beside, worker, name), 1),
+            Job(f"{home}: second worker", partial(self._serve_beside, worker)),
             Job(f"{home}: accepted requests", inbox.drain, 1),
             Job("health report", self.engine.health.publish, 1),
         ]
@@ -223,7 +227,7 @@ class Onceward(SimplePlugin):
             ]
         if not (workflows and activities):
             older = partial(self._finish_older_tasks, worker, not workflows, not activities)
-            jobs.append(Job(f"{home}: tasks of format 1", older, 86400))
+            jobs.append(Job(f"{home}: tasks of format 1", older))
         return jobs
 
     def _helper(
@@ -253,7 +257,7 @@ class Onceward(SimplePlugin):
         self._helpers.add(helper := Worker(**config))
         return helper
 
-    async def _serve_beside(self, worker: Worker, job: str) -> None:
+    async def _serve_beside(self, worker: Worker) -> None:
         queue, config = messages.beside(worker.task_queue), worker.config()
         binding = Binding(self.engine.ledger, lambda: worker.client, queue)
         name = await binding.worker_identity(config.get("identity") or worker.client.identity)
@@ -262,7 +266,6 @@ class Onceward(SimplePlugin):
         async with turn, self._helper(worker, queue, True, True, name) as helper:
             while True:
                 await asyncio.sleep(1)
-                self.engine.health.recovered(job)
                 # A program rotates its certificates by giving its worker a new client.
                 if helper.client is not worker.client:
                     helper.client = worker.client
@@ -279,6 +282,7 @@ class Onceward(SimplePlugin):
                 async with self._helper(worker, worker.task_queue, workflows, activities):
                     while await remain():
                         await asyncio.sleep(60)
+        await asyncio.Event().wait()  # It is done for good.
 
 
 def _joined(theirs: Sequence[Any], ours: Sequence[Any]) -> list[Any]:

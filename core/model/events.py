@@ -105,6 +105,14 @@ class Resembled(_Fact, frozen=True, tag="resembled"):
     """It may be another effect, under another spelling or name."""
 
     other: Subject
+    state: State
+
+    def __str__(self) -> str:
+        """Escaped, since the difference may be invisible."""
+        other = self.other
+        facts = ", ".join(f"{field} {value!a}" for field, value in other.identity.items())
+        where = f"{other.effect_type} in {other.scope}, {facts}"
+        return f"effect {other.effect_id[:12]} ({where}), which was {self.state}"
 
 
 class Linked(_Fact, frozen=True, tag="linked"):

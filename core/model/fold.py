@@ -119,7 +119,7 @@ def apply(record: Record, event: Event, at: float) -> State | None:
             if event.request_id:  # Or its next turn would begin the inquiry again.
                 record.heard = [*record.heard, f"inherited:{event.request_id}"][-HEARD:]
         case events.Resembled():
-            record.resembles = event.other
+            record.resembles = event
         case events.Linked():
             record.reverses = event.reverses
         case events.Reinstated():

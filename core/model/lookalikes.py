@@ -80,12 +80,6 @@ def agree(one: Subject, other: Subject, exact: Collection[str]) -> bool:
     )
 
 
-def described(other: Subject) -> str:
-    """Escaped, since the difference may be invisible."""
-    facts = ", ".join(f"{field} {value!a}" for field, value in other.identity.items())
-    return f"effect {other.effect_id[:12]} ({other.effect_type} in {other.scope}, {facts})"
-
-
 def mistyped(typed: str, known: str) -> bool:
     """Of a scope: as `acme/prd` or `prod` is for `acme/prod`, and `shop-2` is not for `shop-1`."""
     typed, known = folded(typed), folded(known)

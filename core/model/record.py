@@ -13,9 +13,8 @@ from msgspec import field
 
 from onceward.core.model.answers import NotSent, Rejected, Sight
 from onceward.core.model.callers import Caller, Undoing
-from onceward.core.model.events import Bound, Held, Progressed, Resolved
+from onceward.core.model.events import Bound, Held, Progressed, Resembled, Resolved
 from onceward.core.model.identity import REFERENCE, Subject, reference_of
-from onceward.core.model.lookalikes import described
 from onceward.core.model.states import Attention, FindingKind, Hold, OutcomeKind, Stage, State
 from onceward.core.model.stored import FORMAT, Frozen, Stored
 
@@ -258,7 +257,7 @@ class Record(Stored):
     """The digest of an operator's, which is kept although the effect was erased before."""
     void: list[str] = []
     """Objects that its probe finds, and that were void before it was sent."""
-    resembles: Subject | None = None
+    resembles: Resembled | None = None
     """The effect that it may repeat, until a person says that it does not."""
     distinct: bool = False
     accepted_1: tuple[Caller, ...] = field(default=(), name="accepted")
@@ -303,7 +302,7 @@ class Record(Stored):
 
     def why(self, hold: Hold) -> str:
         if hold is Hold.LOOKALIKE and self.resembles:
-            return f"{hold.why} It looks like {described(self.resembles)}."
+            return f"{hold.why} It looks like {self.resembles}."
         blindness = self.round.probes.blindness if hold is Hold.BLIND else None
         return f"{hold.why} {blindness.why}" if blindness else hold.why
 

@@ -60,7 +60,7 @@ _WHY = {
     Hold.RESENDS_SPENT: "Every send allowed was confirmed lost; an operator must allow another.",
     Hold.PROBE: "The destination is looked at before the first send, and has not answered.",
     Hold.BLIND: "The probe can't show that it is absent; mend it, or check by hand.",
-    Hold.LOOKALIKE: "It may repeat another effect, so an operator must release or cancel it.",
+    Hold.LOOKALIKE: "It may repeat another effect, which only an operator can tell.",
 }
 
 

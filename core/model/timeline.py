@@ -5,7 +5,7 @@ from typing import assert_never
 
 from msgspec import Struct
 
-from onceward.core.model import answers, events, lookalikes
+from onceward.core.model import answers, events
 from onceward.core.model.callers import Caller
 from onceward.core.model.events import Entry, Event, Verdict
 
@@ -54,7 +54,7 @@ def describe(entry: Entry) -> Line:
         case events.Inherited():
             return Line(Lane.CALLER, "Retried, after attempts that older code may have sent")
         case events.Resembled():
-            return Line(Lane.LEDGER, "Looks like another", (lookalikes.described(event.other),))
+            return Line(Lane.LEDGER, "Looks like another", (str(event),))
         case events.Linked():
             return Line(Lane.CALLER, f"Reverses effect {event.reverses.effect_id[:12]}")
         case events.Reinstated():

@@ -11,7 +11,6 @@ from onceward.core.model.effects import EffectType, Intent
 from onceward.core.model.events import Check, CheckName, Held, Verdict
 from onceward.core.model.fold import heard_key
 from onceward.core.model.limits import Approval
-from onceward.core.model.lookalikes import described
 from onceward.core.model.record import Record
 from onceward.core.model.states import APPROVABLE, Hold, OutcomeKind
 from onceward.core.protocol import budgets
@@ -84,7 +83,7 @@ def expires_at(draft: Draft, declared: EffectType) -> float | None:
 def _lookalike(record: Record) -> list[Check]:
     if record.resembles is None:
         return []
-    why = f"it looks like {described(record.resembles)}"
+    why = f"it looks like {record.resembles}"
     return [Check(CheckName.LOOKALIKE, Verdict.WAIT, why, Hold.LOOKALIKE)]
 
 

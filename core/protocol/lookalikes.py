@@ -24,8 +24,12 @@ def compare(draft: Draft, route: Route, intent: Intent, caller: Caller) -> None:
         return
     for candidates in draft.standing.lookalikes.get(subject.effect_id, ()):
         for other in candidates.values():
-            known = other.state and not other.resembles and other.effect_id != subject.effect_id
-            if known and lookalikes.agree(subject, other.subject, route.effect_type.exact):
+            another = other.effect_id != subject.effect_id and not other.resembles
+            if (
+                another
+                and other.state
+                and lookalikes.agree(subject, other.subject, route.effect_type.exact)
+            ):
                 draft.name(subject, route.destination)
-                draft.emit(events.Resembled(other.subject))
+                draft.emit(events.Resembled(other.subject, other.state))
                 return

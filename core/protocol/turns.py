@@ -121,6 +121,7 @@ def resume(draft: Draft, token: str, route: Route, retried: bool) -> Move:
 def withdraw(draft: Draft, route: Route, intent: Intent, caller: Caller) -> Probe | Told:
     """For a saga that must know whether its step happened. It cancels, and never sends."""
     record = draft.record
+    lookalikes.compare(draft, route, intent, caller)
     if record.renewable or not (record.proof or record.round.end):
         actions.cancel(
             draft, intent.subject, Signature(caller.workflow_id or "a caller", "withdrawn")
@@ -131,6 +132,8 @@ def withdraw(draft: Draft, route: Route, intent: Intent, caller: Caller) -> Prob
     if record.proof:
         ours = record.sender and record.sender.workflow_id == caller.workflow_id
         return Told(moves.current_outcome(draft, route, (ours and record.proof.request_id) or ""))
+    if record.resembles:  # It may have happened as the other effect.
+        return Told(outcome.unknown(record, Hold.LOOKALIKE), last=True)
     cover = restore.cover(draft, route.declaration)
     if record.open:
         step = steps.next_step(draft, route.declaration, Permission(caller, ()))
@@ -224,7 +227,9 @@ def _hold(draft: Draft, route: Route, held: events.Held) -> None:
 def _begin(draft: Draft, route: Route) -> Route:
     _expire(draft)
     route = _routed(draft, route)
-    if route.effect_type.expires_after and not moves.forgetful(draft, route):
+    if route.effect_type.expires_after and not (
+        draft.record.resembles or moves.forgetful(draft, route)
+    ):
         _lapse(draft, route.effect_type)
     progress.begin(draft, route.declaration)
     progress.report_overdue(draft, route.declaration)

@@ -94,14 +94,21 @@ class Passage:
                 content=[types.TextContent(type="text", text=error.message)], is_error=True
             )
 
-    def handlers(self, binding_of: Callable[[Any], Binding]) -> dict[str, Any]:
-        """Only for what some upstream offers. Each page of a list is fetched, and given as one."""
+    def handlers(self, binding_of: Callable[[Any], Binding], shared: bool) -> dict[str, Any]:
+        """Only for what some upstream offers. Each page of a list is fetched, and given as one.
+
+        Where conversations share the process, a bound one gets no resources: nothing says whose
+        data a URI reaches.
+        """
+
+        def offering(kind: str, context: object) -> list[Upstream]:
+            hidden = shared and kind == "resources" and binding_of(context)
+            return [] if hidden else self._offering[kind]
 
         def listing(kind: str, what: str, result: Any) -> Any:
             async def handle(context: object, *_: object) -> Any:
                 found = []
-                hidden = kind == "resources" and binding_of(context)
-                for upstream in [] if hidden else self._offering[kind]:
+                for upstream in offering(kind, context):
                     found += await _ask(upstream, partial(listed, what=what))
                 return result(**{what: found})
 
@@ -109,7 +116,9 @@ class Passage:
 
         def fetching(kind: str, fetch: Callable[[Client, Any, Binding], Awaitable[Any]]) -> Any:
             async def handle(context: object, asked: Any) -> Any:
-                (*others, last), binding = self._offering[kind], binding_of(context)
+                if not (upstreams := offering(kind, context)):
+                    raise MCPError(types.INVALID_PARAMS, f"This token has no {kind}.")
+                (*others, last), binding = upstreams, binding_of(context)
                 for upstream in others:
                     with suppress(MCPError):
                         return await _ask(upstream, lambda it: fetch(it, asked, binding))
@@ -123,7 +132,9 @@ class Passage:
                 "on_list_resource_templates": listing(
                     "resources", "resource_templates", types.ListResourceTemplatesResult
                 ),
-                "on_read_resource": fetching("resources", _resource),
+                "on_read_resource": fetching(
+                    "resources", lambda it, asked, _: it.read_resource(asked.uri)
+                ),
             },
             "prompts": {
                 "on_list_prompts": listing("prompts", "prompts", types.ListPromptsResult),
@@ -136,14 +147,6 @@ class Passage:
             if self._offering[kind]
             for name, it in offered[kind].items()
         }
-
-
-async def _resource(
-    client: Client, asked: types.ReadResourceRequestParams, binding: Binding
-) -> types.ReadResourceResult:
-    if binding:  # Nothing says whose data a URI reaches.
-        raise MCPError(types.INVALID_PARAMS, "A conversation with a bound field has no resources.")
-    return await client.read_resource(asked.uri)
 
 
 async def _prompt(

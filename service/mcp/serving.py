@@ -54,7 +54,7 @@ async def on_stdio(
         node.running(),
         stdio_server() as (reading, writing),
     ):
-        server = _server(passage, lambda _: (conversation, None), wait)
+        server = _server(passage, lambda _: (conversation, None), wait, shared=False)
         await server.run(reading, writing, server.create_initialization_options())
 
 
@@ -73,7 +73,7 @@ class OverHttp:
     async def running(self) -> AsyncIterator[None]:
         # The service has other work, which an upstream that is down must not stop.
         async with _passage(self._node, patient=True) as passage:
-            server = _server(passage, _admitted, WAIT)
+            server = _server(passage, _admitted, WAIT, shared=True)
             self._manager = StreamableHTTPSessionManager(server, json_response=True, stateless=True)
             ready = asyncio.Event()
 
@@ -153,7 +153,11 @@ async def _passage(node: Node, *, patient: bool) -> AsyncIterator[Passage]:
 
 
 def _server(
-    passage: Passage, admitted: Callable[[Context], tuple[Conversation, str | None]], wait: float
+    passage: Passage,
+    admitted: Callable[[Context], tuple[Conversation, str | None]],
+    wait: float,
+    *,
+    shared: bool,
 ) -> Server[Any]:
     async def list_tools(context: Context, _: object) -> types.ListToolsResult:
         await passage.catch_up()
@@ -179,5 +183,5 @@ def _server(
         )
 
     handlers: dict[str, Any] = {"on_list_tools": list_tools, "on_call_tool": call_tool}
-    handlers |= passage.handlers(lambda context: admitted(context)[0].binding)
+    handlers |= passage.handlers(lambda context: admitted(context)[0].binding, shared)
     return Server("onceward", version=version("onceward"), **handlers)

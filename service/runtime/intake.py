@@ -87,7 +87,7 @@ class Intake:
 
     @property
     def jobs(self) -> list[Job]:
-        return [Job("intake", self._start_workflow, 0), Job("outcomes", self._poll, 0)]
+        return [Job("intake", self._start_workflow), Job("outcomes", self._poll)]
 
     def close(self) -> None:
         """Answer everyone who waits. What they asked for is in the ledger, and goes on."""

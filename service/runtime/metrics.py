@@ -89,8 +89,9 @@ class Metrics:
         failing = GaugeMetricFamily(
             "onceward_job_failures", "Failures in a row of a background job.", labels=["job_name"]
         )
-        for failure in self._health.failing:
-            failing.add_metric([failure.job], failure.count)
+        streaks = {failure.job: failure.count for failure in self._health.failing}
+        for job in sorted(self._health.jobs):
+            failing.add_metric([job], streaks.get(job, 0))
         read = SimpleNamespace(collect=lambda: [up, failing, *gauges])
         return generate_latest(self.registry) + generate_latest(read)
 

@@ -23,7 +23,6 @@ from onceward.service.runtime.intake import Intake
 from onceward.service.runtime.metrics import Metrics
 
 log = logging.getLogger("onceward.node")
-WORKER = "worker"
 
 
 class Node:
@@ -48,12 +47,11 @@ class Node:
     async def running(self) -> AsyncIterator[None]:
         """Leaving the block drains: no new send starts, and those in flight are recorded."""
         self.settings.home.mkdir(mode=0o700, parents=True, exist_ok=True)
-        await self.engine.open()
+        await self.plugin.open_for(self.settings.task_queue)
         async with cluster.provided(self.settings.home, self.engine.health) as options:
             self.client = await cluster.connect(options, [self.plugin])
-            with suppress(RPCError):  # The worker tries again.
-                await self._bind()
-            worker = Job(WORKER, partial(self._work, options), 1)
+            await self._bind()
+            worker = Job("worker", partial(self._work, options))
             jobs = asyncio.create_task(self._supervise([worker, *self.intake.jobs]))
             try:
                 yield
@@ -79,15 +77,17 @@ class Node:
     async def _bind(self) -> None:
         """At once, where the plugin waits for an effect, since the service accepts them itself."""
         if client := self.client:
-            await Binding(self.ledger, lambda: client, self.settings.task_queue).check(bind=True)
+            with suppress(RPCError):  # The first effect asks again.
+                await Binding(self.ledger, lambda: client, self.settings.task_queue).check(
+                    bind=True
+                )
 
     async def _work(self, options: dict[str, Any]) -> None:
-        self.client = self.client or await cluster.connect(options, [self.plugin])
+        if self.client is None:
+            self.client = await cluster.connect(options, [self.plugin])
+            await self._bind()
         if self.client is None:
             raise ConnectionError("Temporal can't be reached")
-        await self._bind()
         async with cluster.worker_for(self.client, self.settings.task_queue):
             log.info("worker started", extra={"task_queue": self.settings.task_queue})
-            while True:
-                await asyncio.sleep(1)
-                self.engine.health.recovered(WORKER)
+            await asyncio.Event().wait()

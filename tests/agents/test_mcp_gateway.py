@@ -147,6 +147,9 @@ async def test_one_service_keeps_many_conversations_apart(tmp_path, temporal_add
         async with conversation(service, await token("first")) as client:
             assert await names(client) == {*KINDS, "read", "effect_status"}
             assert await text(client, "read", says="passed") == "passed"
+            assert (await client.list_resources()).resources == []
+            with pytest.raises(MCPError, match="no resources"):
+                await client.read_resource("notes://rules")
             await settled(client, await told(client, "blind", amount="1"))
 
         ids, sizes, before = {}, [], resident()

@@ -145,6 +145,29 @@ async def test_a_guarded_activity_does_not_fail_while_it_may_be_the_other(counte
     assert (await counter.engine.perform(twin, caller, attempts=0)).withdrawn
 
 
+async def test_the_message_says_if_the_other_did_not_happen(counter):
+    counter.till.reject_next()
+    await ask(counter, Refund(order_id="a"))
+    assert "which was SETTLED_FAILED" in (await ask(counter, Refund(order_id="A"))).message
+
+
+async def test_a_withdrawal_does_not_say_that_it_never_happened(counter):
+    done = await ask(counter, Refund(order_id="A"))
+    told = await counter.engine.withdraw(intent_of(Refund(order_id="a"), "acme"), FIRST)
+    assert (told.outcome.kind, done.effect_id[:12] in told.outcome.message) == ("unknown", True)
+
+
+async def test_it_does_not_expire(counter):
+    class Brief(Effect, name="brief", expires_after="1m"):
+        order_id: Identity[str]
+
+    counter.deploy(counter.till, Brief)
+    await ask(counter, Brief(order_id="A"))
+    await ask(counter, Brief(order_id="a"))
+    counter.now += 600
+    assert (await counter.run(FIRST)).hold == "lookalike"
+
+
 class Line(Effect, name="line"):
     token: Identity[Exact]
     order_id: Identity[str]
@@ -249,6 +272,26 @@ async def test_a_renamed_type_knows_the_effects_of_its_old_name(counter, models)
     counter.deploy(counter.till, models[0])  # A worker that has not been replaced yet.
     if models[-1] is not Moved:  # Its request lacks the field that the new type goes by.
         assert (await ask(counter, effect_of(models[0], "2"))).hold == "lookalike"
+
+
+async def test_an_old_and_a_new_name_race_without_deadlock(ledger_url):
+    till, models = Till(probes=False, concurrency=100), (Refund, Narrower)
+    engines = [Engine(Ledger(ledger_url), Routes({model: till})) for model in models]
+    for engine, declared in zip(engines, map(type_of, models), strict=True):
+        await engine.open()
+        served = {"activity pay": [Alias(declared.name, None, declared.identity)]}
+        await engine.ledger.run(note_names, "queue", served)
+    for orders in (range(first, first + 4) for first in range(0, 40, 4)):
+        await asyncio.gather(
+            *(
+                engine.perform(intent_of(effect_of(model, str(order)), "acme"), FIRST)
+                for engine, model, step in zip(engines, models, (1, -1), strict=True)
+                for order in orders[::step]
+            )
+        )
+    assert len(till.made) == 40
+    for engine in engines:
+        await engine.close()
 
 
 async def test_a_new_scope_is_a_new_name(counter):

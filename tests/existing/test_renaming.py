@@ -52,7 +52,7 @@ async def test_an_activity_with_a_new_name_or_scope_pays_no_old_order_again(
         again = await start("1")
         await (await start("2")).result()
         [record] = await eventually(held)
-        assert (record.attention, record.resembles.effect_type) == ("lookalike", "refund")
+        assert (record.attention, record.resembles.other.effect_type) == ("lookalike", "refund")
         decision = ["--version", record.version, "--reason", "the same", "--ledger", sqlite_url]
         onceward("mark-done", record.effect_id, *decision, cwd=tmp_path)
         await again.result()

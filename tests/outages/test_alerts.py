@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
 from onceward.contrast import shop
 from onceward.ledger import Ledger
@@ -25,7 +26,7 @@ def promtool(*arguments):
 async def test_the_rules_are_valid_and_name_real_metrics(sqlite_url):
     promtool("check", "rules", RULES)
     async with Ledger(sqlite_url) as ledger:
-        served = await Metrics(ledger, Routes(shop.routes("http://127.0.0.1"))).render()
+        served = await Metrics(Engine(ledger, Routes(shop.routes("http://127.0.0.1")))).render()
     names = set(re.findall(r"onceward_\w+", served.decode()))
     assert set(re.findall(r"onceward_\w+", RULES.read_text())) <= names
 
@@ -36,6 +37,7 @@ async def test_the_rules_are_valid_and_name_real_metrics(sqlite_url):
         ("LedgerDown", "ledger_up", "1 0+0x9", {2: 0, 4: 1}),
         ("RestoreDetected", 'restore{declared_by="itself"}', "0 0 1 1 0", {1: 0, 2: 1, 4: 0}),
         ("RestoreDetected", 'restore{declared_by="operator"}', "1 1 1", {2: 0}),
+        ("JobFailing", 'job_failures{job_name="marks"}', "0 2 9 20 0", {2: 0, 3: 1, 4: 0}),
         ("BreakerOpen", 'breaker_open{destination="shop"}', "1+0x6 0", {4: 0, 6: 1, 7: 0}),
     ],
 )

@@ -2,13 +2,13 @@
 
 import asyncio
 import os
+import re
 import resource
 import subprocess
 import sys
 from collections import Counter
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from itertools import count
 from types import SimpleNamespace
 
 import httpx
@@ -17,7 +17,7 @@ from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import Worker
 
-from onceward import Onceward
+from onceward import Indeterminate, Onceward
 from onceward.activities import dispatch, reconciler, supervisor
 from onceward.activities.health import Health
 from onceward.activities.reconciler import Reconciler
@@ -61,6 +61,7 @@ def jobs(monkeypatch):
 
     monkeypatch.setattr(supervisor, "_repeat", breaking)
     monkeypatch.setattr(supervisor, "LONGEST_BACKOFF", 0.1)
+    monkeypatch.setattr(supervisor, "PROBATION", 0.01)
     return state
 
 
@@ -87,7 +88,7 @@ async def test_each_job_of_the_service_is_reported_and_run_again(tmp_path, refer
                 return False
             assert reply.status_code == (503 if wanted else 200)
             metrics = (await http.get("/metrics")).text
-            return all(f'onceward_job_failures{{job_name="{it}"}}' in metrics for it in wanted)
+            return set(re.findall(r'job_failures{job_name="(.+)"} [1-9]', metrics)) == wanted
 
         async def diagnosed(wanted):
             return {it.partition(" has failed")[0] for it in await doctor()} == wanted
@@ -126,18 +127,62 @@ async def test_the_job_of_a_worker_that_has_only_activities(temporal_address, sq
         await eventually(lambda: jobs.runs[job] and not failing())
 
 
-async def test_a_cancel_from_within_does_not_end_a_job():
-    runs = count()
+async def cancelled():
+    raise asyncio.CancelledError
 
-    async def cancelled():
-        next(runs)
-        raise asyncio.CancelledError
 
-    health = Health(None)
-    running = asyncio.create_task(supervise([Job("job", cancelled, 1)], health))
+async def dies_after_a_while():
+    await asyncio.sleep(1.1)
+    raise KeyError("a defect")
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        Job("cancelled from within", cancelled, 1),
+        Job("hangs", lambda: asyncio.Event().wait(), 1),
+        Job("starts well each time", dies_after_a_while),
+    ],
+    ids=lambda job: job.name,
+)
+async def test_other_ways_to_fail_are_reported(job, monkeypatch):
+    monkeypatch.setattr(supervisor, "LONGEST_PASS", 0.1)
+    running = asyncio.create_task(supervise([job], health := Health(None)))
     await eventually(lambda: health.failing)
     running.cancel()
     await asyncio.wait([running])
+
+
+async def test_a_job_that_is_stopped_may_drain():
+    began, drained = asyncio.Event(), []
+
+    async def worker():
+        try:
+            began.set()
+            await asyncio.Event().wait()
+        finally:
+            await eventually(lambda: drained.append(1) or len(drained) == 3)
+
+    jobs = [Job("quick", asyncio.Event().wait), Job("worker", worker)]
+    running = asyncio.create_task(supervise(jobs, Health(None)))
+    await began.wait()
+    running.cancel()
+    await asyncio.wait([running])
+    assert len(drained) == 3
+
+
+async def test_a_destination_that_cannot_be_listed_is_reported(tmp_path):
+    async def refused():
+        return Indeterminate("HTTP 401")
+
+    till = Till(probes=True)
+    till.lists, till.list = True, refused
+    async with counter_in(tmp_path, till) as counter:
+        for _ in range(2):
+            counter.now += 600
+            await Reconciler(counter.engine, 300).run_once(None, "unused")
+        [failure] = counter.engine.health.failing
+        assert (failure.job, "HTTP 401" in failure.cause) == ("sweep:till", True)
 
 
 async def test_an_observer_that_raises_stops_no_commit(tmp_path):

@@ -221,3 +221,20 @@ async def test_a_file_submitted_twice_is_performed_once(
     finally:
         await service.close()
     assert [await service.made(each) for each in orders] == [2] * 5
+
+
+async def test_a_renamed_type_does_not_pay_the_file_again(
+    tmp_path, reference_process, temporal_address, order
+):
+    service = Service(tmp_path, reference_process, reference_process, temporal_address)
+    (tmp_path / "in.csv").write_text(f"{HEAD}{order},9.50\n")
+    command = ("submit", "in.csv", "--scope", "acme", "--type")
+    try:
+        await service.cli(*command, "blind")
+        service.config.write_text(
+            service.config.read_text().replace('effects."blind"', "effects.v2")
+        )
+        again = await service.cli(*command, "v2", "--wait", 0, "--json", status=1)
+    finally:
+        await service.close()
+    assert ('"lookalike"' in again.stdout, await service.made(order)) == (True, 1)

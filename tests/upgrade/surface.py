@@ -40,9 +40,13 @@ async def survey(scratch, *, imported=True):
     return {thing: list(dict.fromkeys(facts)) for thing, facts in found}
 
 
+# Only a workflow of our own called it, and that lives for three seconds.
+RETIRED = {"activity onceward.which"}
+
+
 def broken(released, today):
     """What a program written against `released` could trip over. Additions are fine."""
-    problems = [f"{thing} is gone" for thing in released if thing not in today]
+    problems = [f"{thing} is gone" for thing in released.keys() - today.keys() - RETIRED]
     for thing in released.keys() & today.keys():
         was, now = set(released[thing]), set(today[thing])
         problems += [f"{thing} lost {fact}" for fact in was - now if not fact.startswith("!")]
@@ -242,7 +246,7 @@ def variables():
 async def metrics(scratch):
     engine = onceward.Onceward(f"sqlite:///{scratch}/survey.db", routes("http://127.0.0.1")).engine
     await engine.open()
-    text = await Metrics(engine.ledger, engine.routes).render()
+    text = await Metrics(engine).render()
     await engine.close()
     return [
         (f"metric {family.name}", [family.type, *(k for s in family.samples for k in s.labels)])

@@ -21,7 +21,7 @@ from onceward.core.model.effects import intent_of
 from onceward.core.model.lookalikes import Alias
 from onceward.core.model.states import State
 from onceward.core.protocol.actions import Verb
-from onceward.ledger import Ledger, history, schema, search
+from onceward.ledger import Ledger, facts, history, schema, search
 from onceward.ledger.lookalikes import note_names
 from onceward.service.operations.operator import Operator
 from tests.support import pad
@@ -131,7 +131,8 @@ async def test_another_spelling_of_what_it_sent_is_held(engine, reference):
     assert (told.outcome.hold, await reference.committed()) == ("lookalike", [])
 
 
-async def test_the_migration_covers_pruned_effects_and_guarded_activities(tmp_path):
+@pytest.mark.parametrize(("place", "scope"), [("activity pay", "acme"), ("destination till", None)])
+async def test_the_migration_covers_pruned_effects_and_renamed_types(tmp_path, place, scope):
     """Format 2 wrote the same rows, less those that are deleted here."""
 
     class Renamed(Effect, name="refund.v2"):
@@ -150,8 +151,10 @@ async def test_the_migration_covers_pruned_effects_and_guarded_activities(tmp_pa
         )
         await counter.ledger.open()
         assert (await counter.other("a")).hold == "lookalike"
-        served = {"activity pay": [Alias("refund.v2", "acme", ("order_id",))]}
-        await counter.ledger.run(note_names, "queue", served)
+        for queue, name in [("queue", "refund.v2"), ("a later queue", "unrelated")]:
+            served = {place: [Alias(name, scope, ("order_id",))]}
+            await counter.ledger.run(note_names, queue, served)
+        assert await counter.ledger.read(facts.starting, "aliases unrelated") == {}
         counter.deploy(till, Renamed)
         for order in "BG":
             told = await counter.engine.perform(intent_of(Renamed(order_id=order), "acme"), FIRST)
