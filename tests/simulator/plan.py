@@ -149,6 +149,8 @@ class Plan:
                 fault: most * random.choice([0, 0, 0.3, 1, 1]) for fault, most in FAULTS.items()
             },
         )
+        if plan.misspelt:  # Pruned and reopened, the first would be the one that is held.
+            plan = replace(plan, prunings=0)
         if plan.budgeted:
             plan = replace(plan, effects=3, inherited=False)
         if plan.guarded:

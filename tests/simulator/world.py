@@ -199,7 +199,7 @@ class World:
                 self.promised.add(batch[0].subject.effect_id)
 
     async def _misspell(self):
-        while not self.record(self.intents[0].subject.effect_id).state:
+        while not self.record(self.intents[0].subject.effect_id).binding:
             await asyncio.sleep(1)
         twin, caller = intent_of(self.model(key=0, amount=2), "S"), Caller("twin")
         for _ in range(3):
