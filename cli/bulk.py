@@ -131,6 +131,8 @@ def _print_plan(plan: "lazy.bulk.Plan", file: Path | None, kept: bool) -> None:
         subject = record.subject
         identity = ", ".join(subject.identity.values())
         out.print(plain(f"  {record.effect_id[:12]}  {subject.effect_type}  {identity}"))
+        if record.resembles:
+            out.print(plain(f"    in {subject.scope}, like {record.resembles}"), soft_wrap=True)
         if fields := plan.fields.get(record.effect_id):
             out.print(plain(f"    in {subject.scope}: {values.dumps(fields)}"), soft_wrap=True)
     if count > shown:

@@ -69,6 +69,8 @@ def switch_ledger(
             f"It knows nothing of what {before['id']} ({before['at']}) has sent, so a restore is "
             "declared. Run `onceward end-restore` once no caller can repeat one of those requests."
         )
+    else:
+        lines.append("It replaced no other. If you meant another queue, give --task-queue.")
     show(json, {"ledger": ours, "replaced": before, "reason": reason}, *lines)
 
 

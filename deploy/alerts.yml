@@ -31,7 +31,7 @@ groups:
         annotations:
           summary: A duplicate, a contradiction or an orphan was found. Run `onceward list --attention finding`.
       - alert: OncewardParked
-        expr: max by (reason) (onceward_needs_person{reason=~"parked|resends_spent|release|unowned|blind|result|lookalike"}) > 0
+        expr: max by (reason) (onceward_needs_person{reason=~"parked|resends_spent|release|unowned|blind|result|lookalike|renamed"}) > 0
         for: 5m
         labels: {severity: page}
         annotations:

@@ -7,14 +7,15 @@ from typing import TypeAlias
 
 import msgspec
 from msgspec.structs import replace
-from sqlalchemy import Connection
+from sqlalchemy import Connection, select
 
 from onceward.core import values
 from onceward.core.model import lookalikes
 from onceward.core.model.effects import Intent
 from onceward.core.model.lookalikes import Alias
 from onceward.core.model.record import Record
-from onceward.ledger import facts, search
+from onceward.core.model.states import OPEN
+from onceward.ledger import facts, search, tables
 from onceward.ledger.database import Database
 
 Candidates: TypeAlias = dict[str, Record]
@@ -100,6 +101,23 @@ def note_names(database: Database, queue: str, served: Mapping[str, Collection[A
                         _link(connection, database, old, new)
             if before != now or not stored:
                 facts.put(connection, database, f"names {queue}\n{place}", _encoded(now))
+
+
+def stranded(connection: Connection) -> list[str]:
+    """The ids of open effects whose type has been renamed, and is served on no queue."""
+
+    def types_in(prefix: str) -> set[str]:
+        stored = facts.starting(connection, prefix)
+        listed = (text for name, text in stored.items() if not name.startswith("names \n"))
+        return {it.effect_type for text in listed for it in _decoded(text)}
+
+    if not (retired := types_in("aliases ") - types_in("names ")):
+        return []
+    row = tables.effects.c
+    open_ = row.state.in_([state.value for state in OPEN])
+    return [
+        *connection.scalars(select(row.effect_id).where(open_, (row.effect_type + "").in_(retired)))
+    ]
 
 
 def _before_upgrade(connection: Connection, place: str, now: Collection[Alias]) -> set[Alias]:

@@ -30,6 +30,7 @@ from onceward.core import messages
 from onceward.core.errors import OncewardError
 from onceward.core.model.declaration import Duration, seconds
 from onceward.core.model.effects import Effect
+from onceward.core.protocol.lookalikes import strand
 from onceward.destinations.base import Destination
 from onceward.guarded.decorator import spec_of
 from onceward.guarded.failures import Failures
@@ -113,7 +114,10 @@ class Onceward(SimplePlugin):
         home = task_queue.removesuffix(messages.BESIDE)
         await self.engine.open()
         await self._guard.open()
-        await self.engine.ledger.run(lookalikes.note_names, home, self._guard.names(home))
+        ledger = self.engine.ledger
+        await ledger.run(lookalikes.note_names, home, self._guard.names(home))
+        stranded = await ledger.read(lookalikes.stranded)
+        await asyncio.gather(*(ledger.apply(effect_id, strand) for effect_id in stranded))
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
         workflows, activities = config.get("workflows", ()), config.get("activities", ())

@@ -37,6 +37,7 @@ class Hold(StrEnum):
     PROBE = "probe"
     BLIND = "blind"
     LOOKALIKE = "lookalike"
+    RENAMED = "renamed"
 
     @property
     def needs_person(self) -> bool:
@@ -61,6 +62,7 @@ _WHY = {
     Hold.PROBE: "The destination is looked at before the first send, and has not answered.",
     Hold.BLIND: "The probe can't show that it is absent; mend it, or check by hand.",
     Hold.LOOKALIKE: "It may repeat another effect, which only an operator can tell.",
+    Hold.RENAMED: "Its type has been renamed, and no worker serves the old name.",
 }
 
 
@@ -73,6 +75,7 @@ class Attention(StrEnum):
     RESENDS_SPENT = "resends_spent"
     BLIND = "blind"
     LOOKALIKE = "lookalike"
+    RENAMED = "renamed"
     UNOWNED = "unowned"
     """It may be sent, and its caller has gone."""
     RESULT = "result"

@@ -54,7 +54,7 @@ _MEANING = {
     Verb.MARK_DONE: "Record that you have seen it at the destination.",
     Verb.ABANDON: "Give it up. It is not sent again, and its caller is told that it failed.",
     Verb.RESEND: "Allow one more send. If an earlier one did land, it will have happened twice.",
-    Verb.RELEASE: "Record that the destination lacks it, so that it is sent.",
+    Verb.RELEASE: "Record that it has not happened, under any spelling, so that it is sent.",
     Verb.REVERSE: "Record that the destination has undone one of its objects.",
     Verb.REOPEN: "Send a failed, cancelled or reversed effect afresh, under a new reference.",
     Verb.ACCEPT: "Close a finding, and do nothing about it.",
@@ -116,7 +116,7 @@ def legal(record: Record) -> list[Verb]:
         Verb.MARK_DONE: may_resend
         or hold in (Hold.RELEASE, Hold.BLIND, Hold.LOOKALIKE)
         or bool(record.awaits_result),
-        Verb.RESEND: may_resend and not (end or record.permit),
+        Verb.RESEND: may_resend and not (end or record.permit or hold is Hold.RENAMED),
         Verb.RELEASE: hold in (Hold.RELEASE, Hold.LOOKALIKE) or (hold is Hold.BLIND and not end),
         Verb.ABANDON: may_resend,
         Verb.CANCEL: record.renewable or not (record.proof or end or has_finding or stopped),

@@ -7,6 +7,7 @@ from onceward.core.model import events, lookalikes
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import Intent, Route
 from onceward.core.model.record import Record
+from onceward.core.model.states import Hold
 from onceward.core.protocol.draft import Draft
 from onceward.core.rules import rule
 
@@ -33,3 +34,9 @@ def compare(draft: Draft, route: Route, intent: Intent, caller: Caller) -> None:
                 draft.name(subject, route.destination)
                 draft.emit(events.Resembled(other.subject, other.state))
                 return
+
+
+def strand(draft: Draft) -> None:
+    """Its type's name is no longer served. A worker that does serve it carries on as usual."""
+    if draft.record.open and draft.record.hold is not Hold.RENAMED:
+        draft.emit(events.Held(Hold.RENAMED))

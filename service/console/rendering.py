@@ -36,6 +36,7 @@ _ATTENTION = {
     Attention.RESENDS_SPENT: "Out of resends",
     Attention.BLIND: "Blind probe",
     Attention.LOOKALIKE: "Looks like another",
+    Attention.RENAMED: "Type renamed",
     Attention.UNOWNED: "Its caller has gone",
     Attention.RESULT: "Needs its result",
     Attention.FINDING: "Open finding",

@@ -311,6 +311,10 @@ class Operator:
         if name in declared.get(target, ()) or await self.ledger.read(names.known, target, name):
             return
         known = {*declared.get(target, ()), *await self.ledger.read(names.some, target)}
+        if "*" in name:
+            raise InvalidEffect(
+                "name", "an order takes no wildcard; give one name, or none for all"
+            )
         # A scope may well be stopped before its first effect, and nothing declares one.
         if target is Target.SCOPE and not any(mistyped(name, each) for each in known):
             return

@@ -119,7 +119,9 @@ async def _temporal(settings: Settings, has_ledger: bool) -> AsyncIterator[Obser
     client = await cluster.connect(options)
     if client is None or options is None:
         where = f"{options['target_host']} does not answer" if options else "none is running"
-        yield observed("temporal", False, f"{where}; run `onceward serve`, or set TEMPORAL_ADDRESS")
+        named = cluster.configured().get("target_host")
+        advice = "" if named else "; run `onceward serve`, or set TEMPORAL_ADDRESS"
+        yield observed("temporal", False, where + advice)
         return
     home, kind = settings.task_queue, TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY
     try:

@@ -8,7 +8,7 @@ from datetime import datetime
 
 import pytest
 
-from onceward import Caseless, ConfigError, Effect, Exact, Identity
+from onceward import Caseless, ConfigError, Effect, Exact, Identity, Onceward
 from onceward.activities import pruning
 from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
@@ -309,3 +309,16 @@ async def test_types_that_are_served_together_are_not_aliases(counter):
     await ask(counter, Refund(order_id="1"))
     counter.deploy(counter.till, Renamed)
     assert (await ask(counter, Renamed(order_id="1"))).kind == "committed"
+
+
+async def test_what_is_open_under_the_old_name_is_listed_until_a_worker_serves_it(sqlite_url):
+    till, intent = Till(probes=False), intent_of(Refund(order_id="1"), "acme")
+    old, new = (Onceward(sqlite_url, {model: till}) for model in (Refund, Renamed))
+    await old.open_for("queue")
+    await old.engine.accept(intent, FIRST)
+    await new.open_for("queue")
+    assert (await new.engine.ledger.history(intent.subject.effect_id)).record.attention == "renamed"
+    told = await old.engine.resume(intent.subject.effect_id, "refund.create")
+    assert (told.outcome.kind, len(till.made)) == ("committed", 1)
+    for plugin in (old, new):
+        await plugin.engine.close()

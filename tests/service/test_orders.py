@@ -65,6 +65,8 @@ async def test_a_misspelt_name_is_refused_with_the_right_one(operator, order):
         await operator.place(order, target, right, ANA)
         await operator.lift(order, target, right, ANA)
     await operator.place(order, Target.SCOPE, "acme/staging", ANA)
+    with pytest.raises(InvalidEffect, match="no wildcard"):
+        await operator.place(order, Target.SCOPE, "acme/*", ANA)
 
 
 async def test_a_name_that_only_pruned_effects_have_is_known(operator):
