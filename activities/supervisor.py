@@ -28,11 +28,17 @@ async def supervise(jobs: Sequence[Job], health: Health) -> None:
     try:
         # Not `gather`, whose own cancel would make ours a second, and cut a worker's drain short.
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        done.pop().result()
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
+    except asyncio.CancelledError:
+        await _stop(*tasks)
+        raise
+    await _stop(*tasks)
+    done.pop().result()
+
+
+async def _stop(*tasks: asyncio.Task[Any]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 async def _repeat(job: Job, health: Health) -> None:
@@ -41,11 +47,12 @@ async def _repeat(job: Job, health: Health) -> None:
         attempt = asyncio.create_task(job.run())
         try:
             await _wait(attempt, job, health)
-        finally:
-            if stuck := attempt.cancel():
-                await asyncio.gather(attempt, return_exceptions=True)
+        except asyncio.CancelledError:
+            await _stop(attempt)
+            raise
         with health.watching(job.name):
-            if stuck:
+            if not attempt.done():
+                await _stop(attempt)
                 raise TimeoutError
             if attempt.cancelled():
                 raise RuntimeError("something that it awaited was cancelled")

@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 import itertools
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property, partial
@@ -74,9 +74,9 @@ class Worker(Process):
         detector = RestoreDetector(ledger, Store(self.world.cluster, ledger), "")
         with detector.guarding():
             job = Job("marks", detector.sync, 3)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(CHAOS * 1.5 - self.world.loop.now):
-                    await supervise([job], self.engine.health)
+            running = asyncio.ensure_future(supervise([job], self.engine.health))
+            await asyncio.sleep(CHAOS * 1.5 - self.world.loop.now)
+            running.cancel()
         ledger.marks.uncopied = None
 
     @cached_property
