@@ -186,7 +186,9 @@ class Judge:
         heard = any(id_ == made.id and not by.dead for id_, by in self.receipts for made in live)
         visible = plan.probes and not (self._rerouted(record) or self._sightless())
         self.require(committed or not (live and (visible or heard)), "it exists, unsettled")
-        if promised and record.state is State.PERSISTED:
+        # A block denies the requests that wait, accepted or not.
+        blocked = plan.blocked and record.effect_id in self.denied_by_the_gate
+        if promised and record.state is State.PERSISTED and not blocked:
             waits = (Hold.RESENDS_SPENT, plan.approval and Hold.APPROVAL)
             self.require(record.hold in waits, "accepted, and never sent")
 
