@@ -10,14 +10,13 @@ from decimal import Decimal
 import pytest
 from pydantic import BaseModel, Field
 from temporalio import activity, worker
-from temporalio.api.common.v1 import Payload
 from temporalio.client import Client, WorkflowFailureError
 from temporalio.contrib.pydantic import pydantic_data_converter
-from temporalio.converter import PayloadCodec
 from temporalio.exceptions import CancelledError
 
 from onceward import Onceward, current, once
 from tests.existing.flows import Call
+from tests.support.codec import Reversing
 from tests.support.command import onceward
 from tests.support.waiting import eventually
 
@@ -108,15 +107,6 @@ class Settled(BaseModel):
     id: str
     amount: Decimal
     fee: Decimal = Field(Decimal("0.10"), serialization_alias="theFee")
-
-
-class Reversing(PayloadCodec):
-    async def encode(self, payloads):
-        marked = {"encoding": b"binary/reversed"}
-        return [Payload(metadata=marked, data=it.SerializeToString()[::-1]) for it in payloads]
-
-    async def decode(self, payloads):
-        return [Payload.FromString(it.data[::-1]) for it in payloads]
 
 
 async def test_pydantic_and_a_codec_keep_every_digit(onceward_env):

@@ -10,9 +10,8 @@ from pathlib import Path
 
 import pytest
 from temporalio import client as temporal
-from temporalio.api.common.v1 import Payload
 from temporalio.client import Client
-from temporalio.converter import DataConverter, PayloadCodec
+from temporalio.converter import DataConverter
 from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import Worker
 
@@ -30,6 +29,7 @@ from onceward.ledger.database import copy_sqlite
 from onceward.local.processes import Child, free_port
 from onceward.local.programs import program
 from onceward.testing import MemoryDestination
+from tests.support.codec import Reversing
 from tests.support.command import onceward
 from tests.support.pad import Refund
 from tests.support.service import fresh
@@ -292,17 +292,6 @@ async def test_the_marks_of_past_processes_are_bounded_and_not_missed(site):
         assert (await site.ask("last")).kind == "committed"
     assert len(await site.read(marks.held)) == STORED + 1
     assert await site.read(controls.in_force) == []
-
-
-class Reversing(PayloadCodec):
-    """It takes no payload that it did not write."""
-
-    async def encode(self, payloads):
-        mark = {"encoding": b"reversed"}
-        return [Payload(metadata=mark, data=it.SerializeToString()[::-1]) for it in payloads]
-
-    async def decode(self, payloads):
-        return [Payload.FromString(it.data[::-1]) for it in payloads]
 
 
 async def test_workers_that_come_back_with_another_ledger_refuse_to_start(site):

@@ -32,8 +32,8 @@ from onceward.agents import (
 )
 from onceward.core.model.effects import effect_id
 from tests.existing.flows import Call
+from tests.support.codec import Reversing
 from tests.support.waiting import eventually
-from tests.temporal.test_perform import Reversing
 
 WORD = "quetzal"
 ENCODED = dataclasses.replace(DataConverter.default, payload_codec=Reversing())

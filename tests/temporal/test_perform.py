@@ -6,10 +6,8 @@ from functools import partial
 
 import pytest
 from sqlalchemy import event
-from temporalio.api.common.v1 import Payload
 from temporalio.client import Client, WorkflowFailureError
 from temporalio.contrib.pydantic import pydantic_data_converter
-from temporalio.converter import PayloadCodec
 from temporalio.worker import Replayer, Worker
 
 from onceward import ConfigError, Effect, Identity, InvalidEffect, Onceward, execute_effect
@@ -17,6 +15,7 @@ from onceward.contrast.reference import Profile
 from onceward.contrast.shop import SCOPE, Order, shop
 from onceward.contrast.stage import reset
 from onceward.testing.proxy import Action, Fault
+from tests.support.codec import Reversing
 from tests.support.flows import Place, PlainActivity, TryPlace, order
 from tests.support.site import site
 from tests.support.waiting import eventually
@@ -135,15 +134,6 @@ async def test_nothing_is_sent_while_the_ledger_is_down(
         postgres.execute(f"ALTER DATABASE {name} ALLOW_CONNECTIONS true")
         await handle.result()
     assert len(await reference.committed(order_id="9410")) == 1
-
-
-class Reversing(PayloadCodec):
-    async def encode(self, payloads):
-        label = {"encoding": b"binary/reversed"}
-        return [Payload(metadata=label, data=each.SerializeToString()[::-1]) for each in payloads]
-
-    async def decode(self, payloads):
-        return [Payload.FromString(each.data[::-1]) for each in payloads]
 
 
 async def test_the_users_codec_and_converter_survive(open_site):
