@@ -49,19 +49,17 @@ class Guard(worker.Interceptor):
         self._engine, self._converter = engine, DataConverter.default
         self._guarded: dict[str, Guarded] = {}
         self._known_since: dict[str, float] = {}
-        self.activities: set[tuple[str, str]] = set()
+        self.activities: dict[tuple[str, str], Once] = {}
         """By task queue and name."""
         self.clients: dict[str, Callable[[], Client]] = {}
         """By namespace. The SDK gives a sync activity none."""
-        self._specs: dict[tuple[str, str], Once] = {}
 
     def adopt(self, queue: str, activities: Iterable[Any], converter: DataConverter) -> None:
         """Route a worker's activities, so that their doubts are probed between their attempts."""
         self._converter = converter
         for function in activities:
             if spec := spec_of(function):
-                self.activities.add((queue, name_of(function)))
-                self._specs[queue, name_of(function)] = spec
+                self.activities[queue, name_of(function)] = spec
                 method = function if hasattr(function, "__once__") else function.__call__
                 owner = getattr(method, "__self__", None)
                 if owner is not None or not takes_self(spec.function):
@@ -74,7 +72,7 @@ class Guard(worker.Interceptor):
     def names(self, queue: str) -> dict[str, list[Alias]]:
         """What each activity and destination of the queue sends, so that a renaming shows."""
         found = defaultdict[str, list[Alias]](list)
-        for (home, name), spec in self._specs.items():
+        for (home, name), spec in self.activities.items():
             if home == queue:
                 scope = None if callable(spec.scope) else clean_name("scope", spec.scope)
                 identity = tuple(sorted(spec.identity))
