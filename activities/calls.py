@@ -66,7 +66,7 @@ async def probe(destination: Destination, outbounds: list[Outbound]) -> Sighting
             case answers.Absent():
                 pass
             case Indeterminate(reason=reason, answered=answered):
-                doubt = Indeterminate(_reason(reason), answered is True)
+                doubt = Indeterminate(storable_reason(reason), answered is True)
             case _:
                 doubt = Indeterminate("the probe returned no usable sighting")
     return (
@@ -141,7 +141,7 @@ def _raised(call: str, outbound: Outbound, error: BaseException) -> str:
     return reason
 
 
-def _reason(given: object) -> str:
+def storable_reason(given: object) -> str:
     return brief(_VARIABLES.scrub(str(given), 2 * MAX_NAME))
 
 
@@ -153,10 +153,12 @@ def _storable(destination: Destination, answer: Answer) -> Answer:
         case answers.NotSent():
             delay = answer.retry_after
             stated = min(delay, LONGEST_RETRY_AFTER) if delay and delay > 0 else None
-            return answers.NotSent(_reason(answer.reason), stated)
+            return answers.NotSent(storable_reason(answer.reason), stated)
         case answers.Rejected() | Ambiguous():
-            return replace(answer, reason=_reason(answer.reason), stored=answer.stored is True)
+            return replace(
+                answer, reason=storable_reason(answer.reason), stored=answer.stored is True
+            )
         case answers.Exists():
-            return answers.Exists(_reason(answer.reason))
+            return answers.Exists(storable_reason(answer.reason))
         case _:
             assert_never(answer)

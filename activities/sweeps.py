@@ -9,7 +9,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from onceward.activities.calls import storable
+from onceward.activities.calls import storable, storable_reason
 from onceward.core.model.answers import Indeterminate, Match
 from onceward.core.model.identity import REFERENCE, subject_of
 from onceward.core.model.states import State
@@ -30,7 +30,8 @@ async def sweep(ledger: Ledger, destination: Destination) -> None:
     except Exception as error:
         listed = Indeterminate(f"the list raised {type(error).__name__}")
     if isinstance(listed, Indeterminate):
-        raise ConnectionError(f"{destination.name} could not be listed: {listed.reason}")
+        reason = storable_reason(listed.reason)
+        raise ConnectionError(f"{destination.name} could not be listed: {reason}")
     # The ledger is read second. A claim precedes its object, so no send in flight looks unknown.
     known, orphans = await ledger.read(_sort, destination, listed)
     for effect_id, matches in known.items():
