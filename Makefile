@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-SOURCES := $(shell find sdk core ledger destinations activities workflows service contrast cli \
-	-type f ! -name '*.pyc' | sort)
+SOURCES := $(shell find sdk core ledger destinations activities workflows worker testing agents \
+	operations service contrast cli -type f ! -name '*.pyc' | sort)
 INSTALL := PYTHONWARNINGS=ignore $(BIN)/pip install --quiet --constraint constraints.txt
 # The editable install links each file, so it is redone whenever the list of files changes.
 LINKED := .venv/.linked-$(firstword $(shell echo $(SOURCES) | cksum))

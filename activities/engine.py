@@ -5,12 +5,11 @@ import itertools
 import logging
 import math
 import secrets
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 from onceward.activities import calls, tracing
-from onceward.activities.binding import Binding
 from onceward.activities.health import Health
 from onceward.activities.lanes import Lanes
 from onceward.activities.probing import Prober
@@ -56,8 +55,8 @@ class Engine:
         self._sole_scopes: dict[tuple[str, str], str] = {}
         self.queues: set[str] = set()
         """The task queues on which it has been asked for an effect."""
-        self.bindings: dict[str, Binding] = {}
-        """By task queue. A throwaway ledger has none."""
+        self.require_binding: dict[str, Callable[[], Awaitable[None]]] = {}
+        """By task queue: raises unless it is this ledger's. A throwaway ledger has none."""
         self.health = Health(ledger)
         self._in_flight: set[asyncio.Task[Any]] = set()
 
@@ -83,8 +82,8 @@ class Engine:
     async def serve(self, task_queue: str) -> None:
         """Before any effect of that queue, which from then on belongs to this ledger."""
         if (queue := task_queue.removesuffix(BESIDE)) not in self.queues:
-            if binding := self.bindings.get(queue):
-                await binding.require()
+            if require := self.require_binding.get(queue):
+                await require()
             self.queues.add(queue)
 
     def on_commit(self, job: str, observer: Observer) -> None:

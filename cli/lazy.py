@@ -8,13 +8,12 @@ if TYPE_CHECKING:
     from temporalio.client import Client
 
     from onceward import verification
-    from onceward.activities import binding, health, pruning
+    from onceward.activities import health
     from onceward.activities.routes import Routes
+    from onceward.cli import effect_types
     from onceward.ledger import Ledger, controls, facts, history, search
-    from onceward.service import config, server
-    from onceward.service.config.settings import Settings
-    from onceward.service.mcp import drafting, serving
-    from onceward.service.operations import (
+    from onceward.operations import (
+        adoption,
         bulk,
         export,
         issuing,
@@ -22,27 +21,35 @@ if TYPE_CHECKING:
         results,
         selection,
         settlement,
+        sheets,
+        statement,
+        submission,
         views,
     )
-    from onceward.service.operations.operator import Operator
+    from onceward.operations.operator import Operator
+    from onceward.service import config, server
+    from onceward.service.config.settings import Settings
+    from onceward.service.mcp import drafting, serving
     from onceward.service.runtime import cluster, doctor, logs, node, tokens
-    from onceward.service.submit import adoption, sheets, statement, submission
+    from onceward.worker import binding, pruning
 else:
     _HOMES = {
         "temporalio.client": "Client",
         "onceward": "verification",
-        "onceward.activities": "binding health pruning",
+        "onceward.activities": "health",
         "onceward.activities.routes": "Routes",
+        "onceward.cli": "effect_types",
         "onceward.ledger": "Ledger controls facts history search",
-        "onceward.service": "config server",
-        "onceward.service.mcp": "drafting serving",
-        "onceward.service.config.settings": "Settings",
-        "onceward.service.operations": (
-            "bulk export issuing rehearsals results selection settlement views"
+        "onceward.operations": (
+            "adoption bulk export issuing rehearsals results selection settlement sheets "
+            "statement submission views"
         ),
-        "onceward.service.operations.operator": "Operator",
+        "onceward.operations.operator": "Operator",
+        "onceward.service": "config server",
+        "onceward.service.config.settings": "Settings",
+        "onceward.service.mcp": "drafting serving",
         "onceward.service.runtime": "cluster doctor logs node tokens",
-        "onceward.service.submit": "adoption sheets statement submission",
+        "onceward.worker": "binding pruning",
     }
 
     def __getattr__(name: str) -> object:

@@ -23,7 +23,7 @@ from onceward.cli.common import (
 from onceward.cli.operating import Rehearsed, operate
 from onceward.core.model.effects import type_of
 from onceward.core.protocol.adoption import Adoption
-from onceward.service.submit.cells import Mark
+from onceward.operations.cells import Mark
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ def adopt(
 ) -> None:
     """Record effects that happened before Onceward. A dry run unless you add --execute."""
     by, adoption = run_.signature, lazy.adoption
-    model, destination = adoption.model_of(effect_type, source.scope, config)
+    model, destination = lazy.effect_types.model_of(effect_type, source.scope, config)
     how = lazy.sheets.Reading(
         **source.how, with_ids=True, where=where or (), most_rows=adoption.MOST_ROWS
     )

@@ -22,7 +22,7 @@ from onceward.core.model.events import Entry
 from onceward.ledger import Ledger
 from onceward.local.processes import Child
 from onceward.local.temporal import dev_server
-from onceward.service.operations.operator import Operator
+from onceward.operations.operator import Operator
 from onceward.testing.proxy import Fault, FaultProxy
 
 T = TypeVar("T")

@@ -21,7 +21,8 @@ _HOMES = {
     "guarded.decorator": "once",
     "outbox": "accept",
     "workflows.sagas": "status withdraw",
-    "plugin": "Onceward execute_effect",
+    "remote": "execute_effect",
+    "worker.plugin": "Onceward",
     "workflows.batches": "perform_many",
     "workflows.errors": (
         "EffectConflict EffectDenied EffectError EffectFailed EffectPending EffectUnknown"

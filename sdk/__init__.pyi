@@ -44,8 +44,8 @@ from onceward.destinations.smtp import Smtp as Smtp
 from onceward.destinations.stripe import StripeRefunds as StripeRefunds
 from onceward.guarded.decorator import once as once
 from onceward.outbox import accept as accept
-from onceward.plugin import Onceward as Onceward
-from onceward.plugin import execute_effect as execute_effect
+from onceward.remote import execute_effect as execute_effect
+from onceward.worker.plugin import Onceward as Onceward
 from onceward.workflows.batches import perform_many as perform_many
 from onceward.workflows.errors import EffectConflict as EffectConflict
 from onceward.workflows.errors import EffectDenied as EffectDenied

@@ -11,11 +11,11 @@ import uvicorn
 from fastapi import FastAPI
 
 from onceward.core.errors import ConfigError
+from onceward.operations.operator import Operator
 from onceward.service.api import build_app
 from onceward.service.api.reports import metrics_app
 from onceward.service.console import mount_console
 from onceward.service.mcp.serving import OverHttp
-from onceward.service.operations.operator import Operator
 from onceward.service.runtime.cluster import stop_signal
 from onceward.service.runtime.node import Node
 from onceward.service.runtime.tokens import Tokens

@@ -11,7 +11,6 @@ from typing import Any
 import httpx
 
 from onceward import effect_id
-from onceward.activities import pruning
 from onceward.contrast.bench import flows
 from onceward.contrast.bench.flows import Many, One, Plain
 from onceward.contrast.bench.ratios import engine_side
@@ -23,6 +22,7 @@ from onceward.core.model.callers import Signature
 from onceward.ledger import Ledger, ageing, search
 from onceward.local.processes import Child, free_port
 from onceward.testing.proxy import Action, Fault
+from onceward.worker import pruning
 
 Costs = dict[str, Any]
 

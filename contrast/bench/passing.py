@@ -12,7 +12,7 @@ from onceward.contrast.bench.costs import Costs
 from onceward.contrast.stage import Stage
 from onceward.core.model.holders import Holder
 from onceward.local.processes import free_port
-from onceward.service.operations import issuing
+from onceward.operations import issuing
 
 WARM_UP = 20
 UPSTREAM = """

@@ -12,7 +12,7 @@ from onceward.core.model.callers import Signature
 from onceward.core.model.controls import Order, Target
 from onceward.core.protocol.actions import Verb
 from onceward.local.processes import free_port
-from onceward.service.operations.operator import Operator
+from onceward.operations.operator import Operator
 
 RUN = "A scripted agent waits for approval"
 REQUEST = "A request is acknowledged just before a crash"

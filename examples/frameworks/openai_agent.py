@@ -4,7 +4,6 @@ import asyncio
 import json
 from typing import Any
 
-from agents import Agent, FunctionTool, Model, ModelResponse, Runner, Usage, set_trace_processors
 from agents.tool_context import ToolContext
 from openai.types.responses import (
     ResponseFunctionToolCall,
@@ -14,6 +13,7 @@ from openai.types.responses import (
 from shop import Refund, next_move, running
 from temporalio.client import Client
 
+from agents import Agent, FunctionTool, Model, ModelResponse, Runner, Usage, set_trace_processors
 from onceward.agents import EffectTool, StatusTool, effect_tool, status_tool
 
 

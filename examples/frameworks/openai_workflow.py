@@ -6,13 +6,13 @@ import json
 from temporalio import workflow
 
 with workflow.unsafe.imports_passed_through():
-    from agents import Agent, FunctionTool, Runner, set_trace_processors
     from agents.tool_context import ToolContext
     from openai_agent import Scripted
     from shop import Refund, running
     from temporalio.openai_agents import OpenAIAgentsPlugin
     from temporalio.openai_agents.testing import TestModelProvider
 
+    from agents import Agent, FunctionTool, Runner, set_trace_processors
     from onceward.agents import EffectTool, StatusTool, effect_tool, status_tool
 
 

@@ -7,9 +7,9 @@ from fastapi import Request, Response
 
 from onceward.core.model.controls import LIFTING, ORDERS, Order, Target
 from onceward.core.protocol.actions import Verb
+from onceward.operations import views
 from onceward.service.api.effects import NewEffect
 from onceward.service.api.plumbing import Access, Json, Named, SignedBody, guarded, operator_of
-from onceward.service.operations import views
 
 router = guarded(Access.OPERATOR)
 

@@ -15,8 +15,8 @@ from onceward.core.model.outcome import flat
 from onceward.core.model.states import FindingKind, Hold, OutcomeKind, Stage, State
 from onceward.core.values import MAX_BATCH, MAX_BATCH_BYTES
 from onceward.ledger import history
+from onceward.operations import views
 from onceward.service.api.plumbing import Access, Body, Json, guarded, holder_of, node_of
-from onceward.service.operations import views
 
 public = APIRouter()
 router = guarded(Access.CALLER)

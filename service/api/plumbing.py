@@ -17,7 +17,7 @@ from onceward.core import values
 from onceward.core.errors import ActionRefused, Forbidden, NewerRelease, TooLarge, UnknownEffect
 from onceward.core.model.callers import Signature
 from onceward.core.model.holders import Holder
-from onceward.service.operations.operator import Operator
+from onceward.operations.operator import Operator
 from onceward.service.runtime.node import Node
 from onceward.service.runtime.tokens import SLOW_BODY
 

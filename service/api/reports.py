@@ -9,9 +9,9 @@ from fastapi.responses import PlainTextResponse, StreamingResponse
 from onceward.core.model.states import Attention, State
 from onceward.ledger import Ledger
 from onceward.ledger.search import Filter, instant, look
+from onceward.operations import views
+from onceward.operations.export import Format, export
 from onceward.service.api.plumbing import Access, Json, guarded, holder_of, node_of
-from onceward.service.operations import views
-from onceward.service.operations.export import Format, export
 from onceward.service.runtime.metrics import MEDIA_TYPE
 from onceward.service.runtime.node import Node
 

@@ -8,8 +8,8 @@ from onceward.core import values
 from onceward.core.errors import ConfigError, InvalidEffect
 from onceward.core.model.declaration import seconds
 from onceward.core.model.holders import Holder
+from onceward.operations import issuing, views
 from onceward.service.api.plumbing import Access, Body, Json, Named, guarded, holder_of, operator_of
-from onceward.service.operations import issuing, views
 
 router = guarded(Access.OPERATOR)
 

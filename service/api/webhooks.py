@@ -6,12 +6,12 @@ from contextlib import suppress
 from fastapi import APIRouter, BackgroundTasks, Request, Response
 from starlette.exceptions import HTTPException
 
-from onceward.activities import notices
 from onceward.core import values
 from onceward.core.errors import LedgerUnavailable
 from onceward.core.model.record import Record
 from onceward.service.api.plumbing import Json, Problem, node_of, read_body
 from onceward.service.runtime.node import Node
+from onceward.worker import notices
 
 router = APIRouter(tags=["provider"])
 MAX_EVENT = 1024 * 1024

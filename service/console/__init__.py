@@ -9,11 +9,11 @@ from starlette.exceptions import HTTPException
 from starlette.staticfiles import StaticFiles
 
 from onceward.core.errors import LedgerUnavailable, OncewardError
+from onceward.operations.operator import Operator
 from onceward.service.api.plumbing import STATUSES
 from onceward.service.console import batches, deciding, pages
 from onceward.service.console.rendering import ROOT, render
 from onceward.service.console.state import ConsoleState, SignInNeeded, recognise
-from onceward.service.operations.operator import Operator
 from onceward.service.runtime.tokens import Tokens
 
 _HEADERS = {

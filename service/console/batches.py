@@ -11,11 +11,11 @@ from onceward.core.errors import InvalidEffect, OncewardError
 from onceward.core.model.callers import Signature
 from onceward.core.protocol.actions import Verb
 from onceward.ledger import search
+from onceward.operations import bulk
+from onceward.operations.operator import Operator
 from onceward.service.console.forms import choice, filter_of, form_of, number
 from onceward.service.console.rendering import redirect, render
 from onceward.service.console.state import Job, operator_of, signed_in, state_of
-from onceward.service.operations import bulk
-from onceward.service.operations.operator import Operator
 
 router = APIRouter(prefix="/bulk")
 

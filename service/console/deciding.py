@@ -12,11 +12,11 @@ from onceward.core.errors import TooLarge
 from onceward.core.model.controls import Order, Target
 from onceward.core.model.identity import clean_name
 from onceward.core.protocol.actions import Acted, Result, Verb
+from onceward.operations import results
+from onceward.operations.operator import Given
 from onceward.service.console.forms import choice, fields_of, form_of, number
 from onceward.service.console.rendering import ROOT, Banner, redirect, render
 from onceward.service.console.state import COOKIE, LIFETIME, operator_of, state_of
-from onceward.service.operations import results
-from onceward.service.operations.operator import Given
 
 router = APIRouter()
 

@@ -12,7 +12,7 @@ from onceward.core.model.timeline import Line, describe
 from onceward.core.protocol import budgets
 from onceward.ledger import spending
 from onceward.ledger.history import History
-from onceward.service.operations.operator import Operator
+from onceward.operations.operator import Operator
 
 LONGEST = 300
 

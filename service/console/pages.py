@@ -12,12 +12,12 @@ from onceward.core.protocol.actions import Verb, legal
 from onceward.ledger import agenda, breakers, controls, facts, history, schema
 from onceward.ledger.overview import overview
 from onceward.ledger.search import Filter, fields, find, look
+from onceward.operations import bulk, export
 from onceward.service.api import reports
 from onceward.service.console.evidence import callers_in, facts_of, fields_in, steps_of
 from onceward.service.console.forms import choice, filter_of, number
 from onceward.service.console.rendering import redirect, render
 from onceward.service.console.state import operator_of, signed_in, state_of
-from onceward.service.operations import bulk, export
 from onceward.service.runtime import cluster
 
 router = APIRouter(dependencies=[Depends(signed_in)])

@@ -10,8 +10,8 @@ from itsdangerous import BadData, URLSafeTimedSerializer
 
 from onceward.core.model.holders import ANYONE, Holder
 from onceward.ledger import tokens as stored
-from onceward.service.operations.bulk import Plan, Progress
-from onceward.service.operations.operator import Operator
+from onceward.operations.bulk import Plan, Progress
+from onceward.operations.operator import Operator
 from onceward.service.runtime.tokens import Tokens
 
 COOKIE = "onceward_session"

@@ -15,11 +15,11 @@ from temporalio.envconfig import ClientConfig
 from temporalio.worker import Worker
 
 from onceward.activities.health import Health
-from onceward.activities.supervisor import Job, supervise
 from onceward.core.errors import ConfigError
 from onceward.local.processes import Child, accepts, free_port
 from onceward.local.temporal import start_dev_server
 from onceward.service.config.settings import variable
+from onceward.worker.supervisor import Job, supervise
 
 log = logging.getLogger("onceward.temporal")
 

@@ -7,12 +7,9 @@ from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.client import Client
 from temporalio.service import RPCError
 
-from onceward.activities.binding import Binding
 from onceward.activities.dispatch import pollers
-from onceward.activities.restores import RestoreDetector
 from onceward.activities.routes import Routes
 from onceward.activities.sights import Sights
-from onceward.activities.temporal_store import TemporalStore
 from onceward.core.errors import LedgerUnavailable, OncewardError, WrongLedger
 from onceward.core.messages import beside
 from onceward.core.model.breakers import advice
@@ -23,6 +20,9 @@ from onceward.service.config import Config, load
 from onceward.service.config.settings import Settings
 from onceward.service.runtime import cluster
 from onceward.verification import Grade, Observation, observed
+from onceward.worker.binding import Binding
+from onceward.worker.restores import RestoreDetector
+from onceward.worker.temporal_store import TemporalStore
 
 
 async def examine(file: Path, settings: Settings, sample: int | None) -> AsyncIterator[Observation]:

@@ -3,7 +3,7 @@
 import json
 import logging
 
-from onceward.service.operations.views import moment
+from onceward.operations.views import moment
 
 _STANDARD = {*logging.makeLogRecord({}).__dict__, "message", "asctime", "color_message"}
 

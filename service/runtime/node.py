@@ -11,16 +11,16 @@ from typing import Any
 from temporalio.client import Client
 from temporalio.service import RPCError
 
-from onceward.activities.binding import Binding
-from onceward.activities.supervisor import Job, supervise
 from onceward.core.errors import WrongLedger
-from onceward.plugin import Onceward
+from onceward.operations.operator import Operator
 from onceward.service.config import Config
 from onceward.service.config.settings import Settings
-from onceward.service.operations.operator import Operator
 from onceward.service.runtime import cluster
-from onceward.service.runtime.intake import Intake
 from onceward.service.runtime.metrics import Metrics
+from onceward.worker.binding import Binding
+from onceward.worker.intake import Intake
+from onceward.worker.plugin import Onceward
+from onceward.worker.supervisor import Job, supervise
 
 log = logging.getLogger("onceward.node")
 

@@ -6,9 +6,10 @@ import sys
 import pytest
 
 from onceward import ConfigError, OutcomeKind
+from onceward.cli import effect_types
 from onceward.core.protocol.adoption import Adoption
 from onceward.ledger import Ledger
-from onceward.service.submit import adoption, sheets
+from onceward.operations import adoption, sheets
 from tests.support.command import onceward
 from tests.support.counter import BLIND, FIRST, Till, counter_in
 from tests.support.pad import ANA, Refund
@@ -159,7 +160,7 @@ def test_a_type_or_scope_that_would_protect_nothing(tmp_path, monkeypatch, name,
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     with pytest.raises(ConfigError, match=cause):
-        adoption.model_of(name, scope, tmp_path / "onceward.toml")
+        effect_types.model_of(name, scope, tmp_path / "onceward.toml")
 
 
 async def test_the_command_with_a_guarded_function(tmp_path, ledger_url):

@@ -66,6 +66,6 @@ def test_the_warnings_of_temporals_core_go_to_standard_error(tmp_path, temporal_
 
 
 def test_importing_sets_no_temporal_runtime():
-    modules = "onceward.plugin, onceward.cli.main, onceward.service.runtime.node"
+    modules = "onceward.worker.plugin, onceward.cli.main, onceward.service.runtime.node"
     code = f"import {modules}, temporalio.runtime as it; it.Runtime.prevent_default()"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -8,13 +8,13 @@ from temporalio.exceptions import ApplicationError
 from temporalio.testing import ActivityEnvironment
 
 from onceward import Effect, Identity, Wording
-from onceward.activities.reconciler import Reconciler
 from onceward.activities.temporal import Activities
 from onceward.core.messages import Perform, Request, outcomes_of, pack
 from onceward.core.model.controls import Order, Target
 from onceward.core.model.identity import reference_of
 from onceward.core.protocol.actions import Verb
 from onceward.ledger import controls
+from onceward.worker.reconciler import Reconciler
 from tests.support.counter import BOUNDED, FIRST, Till, counter_in
 from tests.support.pad import ANA
 

@@ -1,6 +1,6 @@
 from onceward import LedgerUnavailable
 from onceward.core.model.callers import Caller
-from onceward.service.runtime.intake import Intake
+from onceward.worker.intake import Intake
 from tests.support.counter import Till, counter_in
 
 

@@ -9,7 +9,6 @@ from datetime import datetime
 import pytest
 
 from onceward import Caseless, ConfigError, Effect, Exact, Identity, Onceward
-from onceward.activities import pruning
 from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
 from onceward.core.model import lookalikes
@@ -21,6 +20,7 @@ from onceward.core.protocol import actions
 from onceward.core.protocol.actions import Verb
 from onceward.ledger import Ledger, controls
 from onceward.ledger.lookalikes import note_names
+from onceward.worker import pruning
 from tests.support.counter import FIRST, Till, counter_in
 from tests.support.pad import ANA, Refund
 

@@ -1,11 +1,11 @@
 """Where one rule meets another."""
 
 from onceward import Absent, FunctionDestination, Progress, Rejected
-from onceward.activities import pruning
 from onceward.core.model.callers import Caller, Undoing
 from onceward.core.model.effects import intent_of
 from onceward.core.model.states import Hold
 from onceward.core.protocol.actions import Verb
+from onceward.worker import pruning
 from tests.support.counter import BLIND, BOUNDED, FIRST, UNBOUNDED, Till, counter_in
 from tests.support.pad import ANA, Refund
 

@@ -8,17 +8,17 @@ import pytest
 from aiohttp import web
 
 from onceward import FunctionDestination, Listing, Match, Ok, Progress
-from onceward.activities import notices
 from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
-from onceward.activities.sweeps import sweep
 from onceward.core.errors import ActionRefused
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import Effect, Identity, intent_of
 from onceward.core.protocol.actions import Detail, Verb
 from onceward.core.protocol.adoption import Adoption, adopt
 from onceward.ledger import Ledger, Needs
-from onceward.service.operations.operator import Operator
+from onceward.operations.operator import Operator
+from onceward.worker import notices
+from onceward.worker.sweeps import sweep
 from tests.support.counter import BLIND, BOUNDED, FIRST, Till, counter_in
 from tests.support.pad import ANA, Refund
 from tests.support.shop import open_shop, selling

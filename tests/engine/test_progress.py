@@ -7,13 +7,13 @@ import pytest
 from aiohttp import web
 
 from onceward import ConfigError, FunctionDestination, Match, Progress, State
-from onceward.activities import notices
 from onceward.activities.routes import Routes
 from onceward.core.model.answers import Ok
 from onceward.core.model.identity import reference_of
 from onceward.core.protocol import evidence, turns
 from onceward.core.protocol.actions import Verb
 from onceward.ledger import schema
+from onceward.worker import notices
 from tests.support.counter import FIRST, counter_in
 from tests.support.pad import Refund
 from tests.support.shop import open_shop, selling

@@ -8,7 +8,6 @@ from decimal import Decimal
 import pytest
 
 from onceward import Budget, Effect, Identity, Match, Progress, Rejected
-from onceward.activities import pruning, sweeps
 from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
 from onceward.core.model.callers import Caller
@@ -19,6 +18,7 @@ from onceward.core.protocol.actions import Detail, Verb
 from onceward.ledger import Ledger, history, overview, search
 from onceward.ledger.search import Filter
 from onceward.local.processes import Child
+from onceward.worker import pruning, sweeps
 from tests.support.command import ONCEWARD, onceward
 from tests.support.counter import FIRST, Till
 from tests.support.pad import ANA, Refund

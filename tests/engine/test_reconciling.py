@@ -1,14 +1,14 @@
 from onceward.activities import dispatch
-from onceward.activities.reconciler import Reconciler
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import intent_of
 from onceward.ledger import agenda
+from onceward.worker.reconciler import Reconciler
 from tests.support.counter import Till, counter_in
 from tests.support.pad import Refund
 
 
 async def test_an_effect_whose_visit_raises_holds_up_no_other(tmp_path, monkeypatch):
-    monkeypatch.setattr("onceward.activities.reconciler.PAGE", 1)
+    monkeypatch.setattr("onceward.worker.reconciler.PAGE", 1)
     till = Till(probes=True)
     async with counter_in(tmp_path, till) as counter:
         engine, later = counter.engine, intent_of(Refund(order_id="later"), "acme")

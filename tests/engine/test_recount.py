@@ -8,7 +8,6 @@ from sqlalchemy import text
 from temporalio import activity
 
 from onceward import Budget, Effect, Identity, once
-from onceward.activities import pruning
 from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
 from onceward.core.model.callers import Caller
@@ -18,6 +17,7 @@ from onceward.core.protocol.actions import Detail, Verb
 from onceward.guarded.guard import Guard
 from onceward.ledger import Ledger, recount, search
 from onceward.ledger.database import database_at
+from onceward.worker import pruning
 from tests.support.counter import BLIND, BOUNDED, Till
 from tests.support.pad import ANA
 

@@ -7,7 +7,6 @@ from uuid import UUID
 import pytest
 
 from onceward import Exists, InvalidEffect, Match, RateCap
-from onceward.activities.sweeps import sweep
 from onceward.core.model.answers import Absent, Ambiguous, Ok
 from onceward.core.model.effects import intent_of
 from onceward.core.model.identity import reference_of
@@ -16,6 +15,7 @@ from onceward.core.protocol.actions import Verb
 from onceward.destinations.base import sighting_of
 from onceward.ledger import history, search
 from onceward.verification import passed, verify
+from onceward.worker.sweeps import sweep
 from tests.support.counter import BOUNDED, FIRST, Till, counter_in
 from tests.support.pad import Pad, Refund
 

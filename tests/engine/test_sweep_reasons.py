@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from onceward.activities.sweeps import sweep
 from onceward.core.model.answers import Indeterminate
 from onceward.destinations.secrets import note_variable
+from onceward.worker.sweeps import sweep
 
 
 async def test_a_failed_listing_names_no_credential():

@@ -13,9 +13,9 @@ from temporalio.worker import Worker
 
 import onceward
 from onceward import ConfigError, Effect, Identity, Receipt, once
-from onceward.activities.schedule import Timetable
 from onceward.testing import CannedOutcomes, Cue, MemoryDestination
 from onceward.testing.environment import environment
+from onceward.worker.schedule import Timetable
 from tests.existing.flows import Call
 
 

@@ -16,7 +16,7 @@ from onceward import Onceward, once
 from onceward.core.model.callers import Signature
 from onceward.core.model.controls import Order, Target
 from onceward.ledger import search
-from onceward.service.operations.operator import Operator
+from onceward.operations.operator import Operator
 from tests.support.waiting import eventually
 
 ANA = Signature("ana", "checked at the bank")

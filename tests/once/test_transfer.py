@@ -17,7 +17,7 @@ from onceward.core.model.timeline import describe
 from onceward.core.protocol.actions import Result, Verb
 from onceward.ledger import search
 from onceward.local.processes import free_port
-from onceward.service.operations import bulk
+from onceward.operations import bulk
 from tests.once.bank import ANA, PAUSE, Transfer, bank_of, outlasts_its_attempts, post
 from tests.once.provider import DROP, FAIL_AFTER, HANG, LOSE
 from tests.support.command import onceward

@@ -18,10 +18,8 @@ from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import Worker
 
 from onceward import Indeterminate, Onceward
-from onceward.activities import dispatch, reconciler, supervisor
+from onceward.activities import dispatch
 from onceward.activities.health import Health
-from onceward.activities.reconciler import Reconciler
-from onceward.activities.supervisor import Job, supervise
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import intent_of
 from onceward.ledger import agenda, spending
@@ -31,6 +29,9 @@ from onceward.service.config.settings import Settings
 from onceward.service.runtime import doctor as checks
 from onceward.service.runtime.node import Node
 from onceward.service.runtime.tokens import Tokens
+from onceward.worker import reconciler, supervisor
+from onceward.worker.reconciler import Reconciler
+from onceward.worker.supervisor import Job, supervise
 from tests.outages.rig import fleet, metric
 from tests.support import flows
 from tests.support.command import ONCEWARD

@@ -16,10 +16,8 @@ from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import Worker
 
 from onceward import Effect, Identity, Onceward, execute_effect
-from onceward.activities import binding, restores, temporal_store
 from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
-from onceward.activities.temporal_store import TemporalStore
 from onceward.core.errors import WrongLedger
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import intent_of
@@ -29,6 +27,8 @@ from onceward.ledger.database import copy_sqlite
 from onceward.local.processes import Child, free_port
 from onceward.local.programs import program
 from onceward.testing import MemoryDestination
+from onceward.worker import binding, restores, temporal_store
+from onceward.worker.temporal_store import TemporalStore
 from tests.support.codec import Reversing
 from tests.support.command import onceward
 from tests.support.pad import Refund

@@ -13,7 +13,7 @@ from onceward.contrast import worker
 from onceward.contrast.shop import SCOPE
 from onceward.core.model.callers import Signature
 from onceward.ledger import Ledger
-from onceward.service.operations.operator import Operator
+from onceward.operations.operator import Operator
 from tests.processes.workers import KINDS, STRUCK, Ask, setup
 from tests.support.waiting import eventually
 

@@ -6,7 +6,6 @@ from functools import partial
 import pytest
 
 from onceward import Ambiguous, OutcomeKind
-from onceward.activities import pruning
 from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
 from onceward.core.model.callers import Caller, Undoing
@@ -15,6 +14,7 @@ from onceward.core.model.states import FindingKind, Hold, State
 from onceward.core.protocol import actions
 from onceward.core.protocol.actions import Detail, Verb
 from onceward.ledger import authors
+from onceward.worker import pruning
 from tests.support.counter import BLIND, BOUNDED, FIRST, UNBOUNDED, Till, counter_in
 from tests.support.pad import ANA, Refund
 

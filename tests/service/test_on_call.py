@@ -16,8 +16,8 @@ from onceward.core.protocol.actions import Verb
 from onceward.ledger import Ledger
 from onceward.ledger.search import Filter
 from onceward.local.processes import free_port
-from onceward.service.operations import bulk, export
-from onceward.service.operations.operator import Operator
+from onceward.operations import bulk, export
+from onceward.operations.operator import Operator
 from onceward.testing.proxy import Action, Fault
 from tests.support.command import ROOT
 from tests.support.service import fresh

@@ -14,8 +14,8 @@ from onceward.core.model.holders import Holder
 from onceward.core.protocol.actions import Verb
 from onceward.destinations.function import FunctionDestination
 from onceward.ledger import Ledger, pruning, search
-from onceward.service.operations import bulk
-from onceward.service.operations.operator import Operator
+from onceward.operations import bulk
+from onceward.operations.operator import Operator
 from tests.service.test_token_edges import client, no_temporal
 from tests.support.command import onceward
 from tests.support.pad import ANA, Refund

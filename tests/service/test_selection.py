@@ -3,8 +3,8 @@
 import pytest
 
 from onceward.core.errors import ConfigError
-from onceward.service.operations import selection
-from onceward.service.operations.tabular import UnusableFile
+from onceward.operations import selection
+from onceward.operations.tabular import UnusableFile
 
 A, B = "a" * 64, "0" * 63 + "b"
 

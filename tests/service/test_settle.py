@@ -19,11 +19,10 @@ from onceward.core.protocol.actions import Verb, legal
 from onceward.core.protocol.moves import Claim
 from onceward.ledger import Ledger, controls, search
 from onceward.ledger.search import Filter
-from onceward.service.operations import bulk, settlement
-from onceward.service.operations.operator import Operator
-from onceward.service.operations.settlement import Row
-from onceward.service.operations.tabular import UnusableFile
-from onceward.service.submit import statement
+from onceward.operations import bulk, settlement, statement
+from onceward.operations.operator import Operator
+from onceward.operations.settlement import Row
+from onceward.operations.tabular import UnusableFile
 from onceward.testing.proxy import Action, Fault
 from tests.support.command import onceward
 from tests.support.pad import ANA, Refund

@@ -9,9 +9,9 @@ import pytest
 
 from onceward.core.errors import ConfigError
 from onceward.core.model.effects import Effect, Identity, Wording
-from onceward.service.submit import sheets
-from onceward.service.submit.cells import Mark
-from onceward.service.submit.submission import AT_ONCE, Submission, check_report
+from onceward.operations import sheets
+from onceward.operations.cells import Mark
+from onceward.operations.submission import AT_ONCE, Submission, check_report
 from tests.support.service import Service
 
 HEAD = "order_id,amount\n"

@@ -13,11 +13,11 @@ from onceward.core.model.holders import Holder
 from onceward.core.model.identity import subject_of
 from onceward.core.protocol import actions
 from onceward.ledger import Ledger, search
+from onceward.operations import bulk, issuing
+from onceward.operations.operator import Operator
 from onceward.service.api import build_app, plumbing
 from onceward.service.console import mount_console
 from onceward.service.mcp import serving
-from onceward.service.operations import bulk, issuing
-from onceward.service.operations.operator import Operator
 from onceward.service.runtime.tokens import Tokens
 
 BY = sign("root", "left")

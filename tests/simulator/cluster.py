@@ -12,8 +12,8 @@ from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError, RPCStatusCode
 from temporalio.testing import ActivityEnvironment
 
-from onceward.activities.temporal_store import Log
 from onceward.core.errors import LedgerUnavailable
+from onceward.worker.temporal_store import Log
 from tests.simulator.plan import CHAOS
 
 HEARTBEAT_TIMEOUT = 3.0

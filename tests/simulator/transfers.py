@@ -25,8 +25,8 @@ from onceward.core.model.answers import Absent
 from onceward.core.protocol.actions import Detail, Verb
 from onceward.destinations.watch.rules import WATCH
 from onceward.guarded.destination import CALL
-from onceward.guarded.failures import Failures
 from onceward.guarded.guard import Guard
+from onceward.worker.failures import Failures
 from onceward.workflows import guarded
 from tests.simulator.cluster import INFO
 from tests.simulator.loop import PROCESS

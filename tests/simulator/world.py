@@ -15,12 +15,8 @@ from uuid import UUID
 from msgspec.structs import replace
 
 from onceward import Authority
-from onceward.activities import notices, supervisor
 from onceward.activities.engine import Engine
-from onceward.activities.reconciler import Reconciler
-from onceward.activities.restores import RestoreDetector
 from onceward.activities.routes import Routes
-from onceward.activities.supervisor import Job, supervise
 from onceward.activities.temporal import Activities
 from onceward.core.messages import Perform, Request, outcomes_of, pack
 from onceward.core.model.answers import Match, Ok
@@ -33,7 +29,11 @@ from onceward.core.protocol.marks import MARK
 from onceward.core.protocol.moves import Claim
 from onceward.ledger import Ledger, Needs, controls, witnesses
 from onceward.ledger.batch import Write
-from onceward.service.runtime.intake import Intake
+from onceward.worker import notices, supervisor
+from onceward.worker.intake import Intake
+from onceward.worker.reconciler import Reconciler
+from onceward.worker.restores import RestoreDetector
+from onceward.worker.supervisor import Job, supervise
 from tests.simulator import program
 from tests.simulator.cluster import Cluster, Store
 from tests.simulator.judge import Judge

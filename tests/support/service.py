@@ -9,9 +9,9 @@ import httpx
 from temporalio.client import Client
 from temporalio.service import RPCError
 
-from onceward.activities.schedule import schedule_id
 from onceward.local.processes import Child
 from onceward.testing.proxy import FaultProxy
+from onceward.worker.schedule import schedule_id
 from tests.support.command import ONCEWARD, onceward
 from tests.support.waiting import eventually
 

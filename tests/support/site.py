@@ -9,8 +9,8 @@ from temporalio.service import RPCError
 from temporalio.worker import Worker
 
 from onceward import Onceward, effect_id
-from onceward.activities.schedule import schedule_id
 from onceward.contrast.shop import SCOPE, Order
+from onceward.worker.schedule import schedule_id
 from tests.support import flows
 
 

@@ -11,11 +11,11 @@ from temporalio.service import RPCError
 from temporalio.worker import Worker
 
 from onceward import Onceward, Receipt, perform
-from onceward.activities.schedule import schedule_id
 from onceward.contrast.reference import Profile
 from onceward.contrast.shop import SCOPE, Order, shop
 from onceward.ledger import agenda
 from onceward.testing.proxy import Action, Fault
+from onceward.worker.schedule import schedule_id
 from tests.support.flows import Place, order
 from tests.support.site import site
 from tests.support.waiting import eventually

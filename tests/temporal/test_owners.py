@@ -16,7 +16,7 @@ from onceward.core.model.effects import intent_of
 from onceward.core.protocol.actions import Verb
 from onceward.local.processes import Child, free_port
 from onceward.local.programs import program
-from onceward.service.operations.operator import Operator
+from onceward.operations.operator import Operator
 from onceward.testing import MemoryDestination
 from tests.support.site import site
 from tests.support.waiting import eventually

@@ -14,7 +14,7 @@ from examples.transfer.workflow import MoveMoney
 from onceward.contrast import worker
 from onceward.ledger import Ledger
 from onceward.local.temporal import dev_server
-from onceward.service.operations.operator import Operator
+from onceward.operations.operator import Operator
 from tests.transfers.faults import LaggingBank, Post, Script
 from tests.transfers.on_call import OnCall
 from tests.transfers.plans import STEPS

@@ -39,7 +39,7 @@ from onceward.core.protocol.actions import Verb
 from onceward.ledger import search
 from onceward.local.postgres import Postgres
 from onceward.local.temporal import dev_server
-from onceward.service.operations.operator import Operator
+from onceward.operations.operator import Operator
 from onceward.testing.proxy import Action, Fault, FaultProxy
 from tests.support.waiting import eventually
 from tests.upgrade import surface

@@ -12,7 +12,6 @@ import pytest
 from sqlalchemy.exc import DBAPIError
 
 from onceward import Effect, Identity
-from onceward.activities import pruning
 from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
 from onceward.core.errors import ConfigError
@@ -23,7 +22,8 @@ from onceward.core.model.states import State
 from onceward.core.protocol.actions import Verb
 from onceward.ledger import Ledger, facts, history, schema, search
 from onceward.ledger.lookalikes import note_names
-from onceward.service.operations.operator import Operator
+from onceward.operations.operator import Operator
+from onceward.worker import pruning
 from tests.support import pad
 from tests.support.command import onceward
 from tests.support.counter import FIRST, Till, counter_in

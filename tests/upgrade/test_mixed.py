@@ -5,12 +5,12 @@ import json
 import pytest
 from sqlalchemy.exc import DBAPIError
 
-from onceward.activities.reconciler import Reconciler
 from onceward.core.errors import NewerRelease
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import intent_of
 from onceward.core.protocol import actions, turns
 from onceward.ledger import Ledger, rows, schema, search
+from onceward.worker.reconciler import Reconciler
 from tests.support.command import onceward
 from tests.support.counter import Till, counter_in
 from tests.support.pad import ANA, Pad, Refund

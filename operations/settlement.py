@@ -15,8 +15,8 @@ from onceward.core.model.states import IN_DOUBT
 from onceward.core.protocol import objects
 from onceward.core.protocol.actions import Detail, Verb, legal
 from onceward.ledger import Ledger, search
-from onceward.service.operations import tabular
-from onceward.service.operations.operator import Operator
+from onceward.operations import tabular
+from onceward.operations.operator import Operator
 
 AT_ONCE, WAKE_BATCH = 1000, 10_000
 # A bank may break a reference anywhere, also before or within the number of a reopening.

@@ -4,10 +4,10 @@ from collections.abc import Collection
 
 from temporalio import activity
 
-from onceward.activities.binding import Binding
 from onceward.core import messages
 from onceward.core.messages import Failed, Message, unpack
 from onceward.ledger import Ledger, facts, search
+from onceward.worker.binding import Binding
 
 _NEWEST = 200
 

@@ -11,7 +11,7 @@ from onceward.core.model.callers import Signature
 from onceward.core.model.record import Record
 from onceward.core.protocol.actions import Detail, Result, Verb, legal
 from onceward.ledger import search
-from onceward.service.operations.operator import SHOWN, Operator
+from onceward.operations.operator import SHOWN, Operator
 
 # Not compensate, which needs a new effect for each, nor reverse, which attests to one object.
 VERBS: tuple[Verb, ...] = (

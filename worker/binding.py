@@ -13,12 +13,12 @@ from temporalio.client import Client, WorkflowExecutionStatus
 from temporalio.service import RPCError
 
 from onceward.activities import dispatch
-from onceward.activities.temporal_store import Log, TemporalStore
 from onceward.core import messages
 from onceward.core.errors import ConfigError, SendsHeld, WrongLedger
 from onceward.core.model.callers import Signature
 from onceward.core.model.controls import Order, Target
 from onceward.ledger import Ledger, controls, facts, search
+from onceward.worker.temporal_store import Log, TemporalStore
 
 RECHECK_EVERY = 30.0
 ANSWER_WITHIN = timedelta(seconds=3)

@@ -16,7 +16,7 @@ from onceward.core.model.record import Record
 from onceward.ledger import Connection, Ledger, history
 from onceward.ledger.history import History
 from onceward.ledger.search import Filter
-from onceward.service.operations import views
+from onceward.operations import views
 
 log = logging.getLogger("onceward.export")
 

@@ -9,7 +9,6 @@ from temporalio.client import Client
 
 from onceward.activities import dispatch
 from onceward.activities.engine import Engine
-from onceward.activities.supervisor import Job
 from onceward.core.errors import LedgerUnavailable
 from onceward.core.messages import CHUNK, Ticket
 from onceward.core.model.callers import Caller
@@ -21,6 +20,7 @@ from onceward.core.model.states import Hold
 from onceward.core.protocol.moves import Told
 from onceward.ledger import search
 from onceward.ledger.batch import RECONCILER_GRACE_HELD
+from onceward.worker.supervisor import Job
 
 # How often the ledger is asked about effects that another process may have settled.
 POLL = 0.1

@@ -6,11 +6,10 @@ from pathlib import Path
 
 from onceward.core.errors import InvalidEffect
 from onceward.core.model.identity import clean_name
-from onceward.service.operations import tabular
-from onceward.service.operations.settlement import Row
-from onceward.service.operations.tabular import UnusableFile, key, shown
-from onceward.service.submit import cells
-from onceward.service.submit.statuses import Statuses
+from onceward.operations import cells, tabular
+from onceward.operations.settlement import Row
+from onceward.operations.statuses import Statuses
+from onceward.operations.tabular import UnusableFile, key, shown
 
 MAX_ROWS = 1_000_000
 

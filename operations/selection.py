@@ -7,9 +7,9 @@ from pathlib import Path
 from onceward.core import values
 from onceward.core.errors import ConfigError, InvalidEffect
 from onceward.core.model.record import Record
-from onceward.service.operations import tabular, views
-from onceward.service.operations.export import Format, rendered
-from onceward.service.operations.tabular import UnusableFile, shown
+from onceward.operations import tabular, views
+from onceward.operations.export import Format, rendered
+from onceward.operations.tabular import UnusableFile, shown
 
 _NEEDED = {tabular.key(name): name for name in ("effect_id", "version")}
 _SAVED = ("effect_id", "version", "type", "scope", "identity", "destination", "reference", "state")

@@ -15,9 +15,9 @@ from onceward.core.model.lookalikes import mistyped
 from onceward.core.model.outcome import Outcome, flat, unreachable
 from onceward.core.protocol.admit import differing
 from onceward.ledger import Ledger, names, search
-from onceward.service.operations.export import csv_text
-from onceward.service.runtime.intake import Intake
-from onceward.service.submit.sheets import Row
+from onceward.operations.export import csv_text
+from onceward.operations.sheets import Row
+from onceward.worker.intake import Intake
 
 AT_ONCE = 400
 SAMPLE = 100

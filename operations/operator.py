@@ -16,7 +16,6 @@ from temporalio.service import RPCError
 from onceward.activities import dispatch
 from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
-from onceward.activities.schedule import reconcile_now
 from onceward.core.errors import ActionRefused, ConfigError, Forbidden, InvalidEffect, WorkflowGone
 from onceward.core.model.callers import Caller, Signature, clean_branch
 from onceward.core.model.controls import Control, Order, Target
@@ -43,7 +42,8 @@ from onceward.ledger import (
     search,
     tokens,
 )
-from onceward.service.operations import results
+from onceward.operations import results
+from onceward.worker.schedule import reconcile_now
 
 log = logging.getLogger("onceward.operator")
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from decimal import Decimal
 from enum import StrEnum
 
-from onceward.service.operations.tabular import shown
+from onceward.operations.tabular import shown
 
 
 class Mark(StrEnum):

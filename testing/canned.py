@@ -14,7 +14,7 @@ from onceward.core.messages import Message, Request, reply_of, unpack
 from onceward.core.model.effects import intent_of, type_of
 from onceward.core.model.identity import reference_of
 from onceward.core.model.outcome import unreachable
-from onceward.plugin import pass_through
+from onceward.worker.plugin import pass_through
 
 Told = OutcomeKind | str | Receipt
 _STATES = {

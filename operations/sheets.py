@@ -20,11 +20,10 @@ from onceward.core.errors import InvalidEffect
 from onceward.core.model.effects import Effect, Intent, intent_of, type_of
 from onceward.core.model.identity import clean_name
 from onceward.ledger.scratch import Firsts
-from onceward.service.operations import tabular
-from onceward.service.operations.tabular import UnusableFile, key, shown
-from onceward.service.submit import cells
-from onceward.service.submit.cells import Mark
-from onceward.service.submit.statuses import Status, Statuses
+from onceward.operations import cells, tabular
+from onceward.operations.cells import Mark
+from onceward.operations.statuses import Status, Statuses
+from onceward.operations.tabular import UnusableFile, key, shown
 
 _ID = "destination_id"
 _WHOLE = "must be a whole number, with no decimal mark or exponent; in cents, 25.00 is 2500"

@@ -15,17 +15,9 @@ from temporalio.service import RPCError
 from temporalio.worker import ReplayerConfig, Worker, WorkerConfig, WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
-from onceward.activities import notices
-from onceward.activities.binding import Binding
 from onceward.activities.engine import Engine
-from onceward.activities.inbox import Inbox
-from onceward.activities.reconciler import Reconciler
-from onceward.activities.restores import RestoreDetector
 from onceward.activities.routes import Routes
-from onceward.activities.schedule import Timetable
-from onceward.activities.supervisor import Job, supervise
 from onceward.activities.temporal import Activities
-from onceward.activities.temporal_store import TemporalStore
 from onceward.core import messages
 from onceward.core.errors import OncewardError
 from onceward.core.model.declaration import Duration, seconds
@@ -33,11 +25,18 @@ from onceward.core.model.effects import Effect
 from onceward.core.protocol.lookalikes import strand
 from onceward.destinations.base import Destination
 from onceward.guarded.decorator import spec_of
-from onceward.guarded.failures import Failures
 from onceward.guarded.guard import Guard
 from onceward.guarded.tasks import name_of, rerun_of
 from onceward.ledger import Ledger, agenda, facts, lookalikes
-from onceward.remote import execute_effect
+from onceward.worker import notices
+from onceward.worker.binding import Binding
+from onceward.worker.failures import Failures
+from onceward.worker.inbox import Inbox
+from onceward.worker.reconciler import Reconciler
+from onceward.worker.restores import RestoreDetector
+from onceward.worker.schedule import Timetable
+from onceward.worker.supervisor import Job, supervise
+from onceward.worker.temporal_store import TemporalStore
 from onceward.workflows.drivers import (
     AcceptedWorkflow,
     EffectWorkflow,
@@ -48,7 +47,6 @@ from onceward.workflows.drivers import (
 from onceward.workflows.guarded import Guarding
 from onceward.workflows.routing import Routing
 
-__all__ = ["Onceward", "execute_effect", "pass_through"]
 _WORKFLOWS = (EffectWorkflow, AcceptedWorkflow, ReconcileWorkflow, StatusWorkflow, WhichWorkflow)
 
 
@@ -201,7 +199,8 @@ class Onceward(SimplePlugin):
             yield []
             return
         engine, queue = self.engine, worker.task_queue.removesuffix(messages.BESIDE)
-        engine.bindings[queue] = binding = Binding(engine.ledger, lambda: worker.client, queue)
+        binding = Binding(engine.ledger, lambda: worker.client, queue)
+        engine.require_binding[queue] = binding.require
         with suppress(RPCError):  # The job asks again, and so does the first effect.
             await binding.check()
         ledger_id = await engine.ledger.read(facts.ledger_id)

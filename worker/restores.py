@@ -6,7 +6,6 @@ from contextlib import contextmanager
 
 from temporalio.service import RPCError
 
-from onceward.activities.temporal_store import Log, TemporalStore
 from onceward.core.errors import LedgerUnavailable, SendsHeld
 from onceward.core.model.controls import Target
 from onceward.core.protocol import marks
@@ -14,6 +13,7 @@ from onceward.core.protocol.marks import MARK, Marks
 from onceward.core.rules import rule
 from onceward.ledger import Ledger, agenda, controls, facts
 from onceward.ledger import marks as stored
+from onceward.worker.temporal_store import Log, TemporalStore
 
 log = logging.getLogger("onceward.restores")
 # Each write is an action that Temporal Cloud bills, so all the ledger's processes take turns.

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from onceward.core.model.record import Record
-from onceward.service.operations import selection
+from onceward.operations import selection
 
 KEPT_FOR = 24 * 3600
 

@@ -7,7 +7,7 @@ from onceward.core.model.callers import Signature
 from onceward.core.model.holders import Holder, maker_of
 from onceward.core.model.identity import clean_name
 from onceward.ledger import tokens
-from onceward.service.operations.operator import Operator
+from onceward.operations.operator import Operator
 
 
 async def make(operator: Operator, wanted: Holder, life: float | None) -> tuple[str, Holder]:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 
-from onceward.service.operations.tabular import UnusableFile, key, shown
+from onceward.operations.tabular import UnusableFile, key, shown
 
 # Headings and cells are matched as `key` spells them.
 _STATUS = re.compile(

@@ -9,10 +9,8 @@ from functools import partial
 from temporalio import activity
 from temporalio.client import Client
 
-from onceward.activities import dispatch, pruning
+from onceward.activities import dispatch
 from onceward.activities.engine import Engine
-from onceward.activities.schedule import BACKSTOP
-from onceward.activities.sweeps import sweep
 from onceward.activities.waiting import LONGEST_WAIT, heartbeating
 from onceward.core import messages
 from onceward.core.errors import LedgerUnavailable, NewerRelease
@@ -21,6 +19,9 @@ from onceward.core.model.callers import Signature
 from onceward.core.model.record import Record
 from onceward.core.rules import rule
 from onceward.ledger import agenda, spending
+from onceward.worker import pruning
+from onceward.worker.schedule import BACKSTOP
+from onceward.worker.sweeps import sweep
 
 log = logging.getLogger("onceward.reconciler")
 

@@ -1,1 +1,0 @@
-"""Performing the effects in a file."""

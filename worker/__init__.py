@@ -1,0 +1,1 @@
+"""What runs in a Temporal worker: the plugin, the supervisor and its jobs."""
