@@ -74,3 +74,15 @@ def within(parent: str | None) -> Iterator[None]:
         yield
     except InvalidEffect as error:
         raise (error.within(parent) if parent else error) from None
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Around imports that the base install lacks, or has only in a version of the user's own."""
+    try:
+        yield
+    except ImportError as error:
+        missing = (error.name or "a package").partition(".")[0]
+        raise ConfigError(
+            f"{missing} is missing or too old: pip install 'onceward[{extra}]'"
+        ) from None
