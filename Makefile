@@ -23,7 +23,7 @@ quick: dev
 	$(BIN)/pytest --disable-plugin-autoload -p asyncio -p timeout -p xdist \
 		--numprocesses 2 --dist worksteal \
 		-k "not postgresql and not racing and not survives_a_kill" tests/core tests/engine \
-		tests/ledger/test_ledger.py tests/upgrade/test_histories.py tests/upgrade/test_mixed.py \
+		tests/ledger/test_ledger.py tests/upgrade/test_histories.py \
 		tests/service/test_config.py tests/docs/test_architecture.py
 
 simulate: dev

@@ -1,4 +1,4 @@
-"""Record this release's histories, ledgers and surface: `python -m tests.upgrade.record NAME`.
+"""Record this release's histories and ledgers: `python -m tests.upgrade.record NAME`.
 
 Every later release must read them, so add a folder for each release and never record over one.
 """
@@ -42,7 +42,6 @@ from onceward.local.temporal import dev_server
 from onceward.operations.operator import Operator
 from onceward.testing.proxy import Action, Fault, FaultProxy
 from tests.support.waiting import eventually
-from tests.upgrade import surface
 from tests.upgrade.declared import (
     SCOPE,
     Coupon,
@@ -295,7 +294,6 @@ async def record(scratch):
                     await stories(recorder)
                     files[f"{folder}{kind}.json"] = json.dumps(await recorder.expected(), indent=1)
                     files[f"{folder}{kind}.sql"] = "\n".join(dump(url))
-    files["surface.json"] = surface.dumps(await surface.survey(scratch, imported=False))
     return files
 
 
