@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 from onceward.core import values
-from onceward.core.errors import ConfigError
+from onceward.core.errors import ConfigError, needs_extra
 from onceward.core.model.answers import (
     Ambiguous,
     Answer,
@@ -29,8 +29,10 @@ from onceward.destinations.tool_probes import ToolProbe
 from onceward.destinations.tool_results import ToolResult
 from onceward.destinations.upstream import Upstream, UpstreamDown
 
-if TYPE_CHECKING:
+with needs_extra("mcp"):
+    from jsonschema import Draft202012Validator, validators
     from mcp import MCPError, types
+    from referencing import Registry
 
 
 class McpDestination(Destination):
@@ -89,8 +91,6 @@ class McpDestination(Destination):
         return [(self.tool, self._sent), *probing]
 
     async def send(self, outbound: Outbound) -> Answer:
-        from mcp import MCPError, types  # Slow to import.
-
         begun, arguments = False, self._filled(self._arguments, outbound)
         try:
             async with (
@@ -119,10 +119,8 @@ class McpDestination(Destination):
         return Rejected(why) if result.request_state is None else Ambiguous(why)
 
     async def _after_error(
-        self, error: "MCPError", arguments: dict[str, Any], allowed: float
+        self, error: MCPError, arguments: dict[str, Any], allowed: float
     ) -> Answer:
-        from mcp import types
-
         why = self.upstream.explain(error)
         if error.code == types.URL_ELICITATION_REQUIRED:  # The older way to ask for input.
             return Rejected(why)
@@ -175,12 +173,10 @@ class McpDestination(Destination):
         return dict(values.plain(values.dumps(filled)))
 
 
-def _forbids(tool: "types.Tool", arguments: dict[str, Any]) -> bool:
+def _forbids(tool: types.Tool, arguments: dict[str, Any]) -> bool:
     """A server must validate its input. It may convert a type, though, and then go on."""
-    from jsonschema import Draft202012Validator, validators
-    from referencing import Registry  # An empty one, so that no $ref is fetched.
-
     kind = validators.validator_for(tool.input_schema, Draft202012Validator)
+    # The registry is empty, so that no $ref is fetched.
     errors = kind(tool.input_schema, registry=Registry()).iter_errors(arguments)
     return any(it.validator not in ("type", "anyOf", "oneOf") for it in errors)
 

@@ -1,22 +1,35 @@
 """Whose certificates our connections trust."""
 
+import os
 import ssl
 import sys
 from pathlib import Path
 
+import certifi
+
+# Where Linux distributions keep theirs. A Python that was built elsewhere knows none of these.
+_SYSTEM_BUNDLES = (
+    "/etc/ssl/cert.pem",
+    "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
+    "/etc/pki/tls/cert.pem",
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/ssl/ca-bundle.pem",
+)
+
 
 def trusting(ca_file: str | Path | None = None) -> ssl.SSLContext:
-    """That file's, or else the system's. Where the system has none, certifi's."""
-    if ca_file:
-        return ssl.create_default_context(cafile=ca_file)
-    # Both are slow to import, and both obey SSL_CERT_FILE and SSL_CERT_DIR.
-    import httpx
-    import httpx2
+    """That file's, the environment's or the system's. Where the system has none, certifi's."""
+    if file := ca_file or os.environ.get("SSL_CERT_FILE"):
+        return ssl.create_default_context(cafile=file)
+    if folder := os.environ.get("SSL_CERT_DIR"):
+        return ssl.create_default_context(capath=folder)
+    if sys.platform in ("darwin", "win32"):
+        import truststore  # These systems keep theirs where OpenSSL can't read them all.
 
-    # Unlike `ssl`, it finds the system's store from a Python that was built somewhere else.
-    system = httpx2.create_ssl_context()
-    if sys.platform in ("darwin", "win32") or system.cert_store_stats()["x509"]:
-        return system
-    # A folder of certificates is read only on demand, so the count above leaves it out.
-    folder = Path(ssl.get_default_verify_paths().openssl_capath)
-    return system if any(folder.glob("*.0")) else httpx.create_ssl_context()
+        return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    paths = ssl.get_default_verify_paths()
+    bundle = next(filter(os.path.isfile, (paths.openssl_cafile, *_SYSTEM_BUNDLES)), None)
+    folder = paths.openssl_capath if any(Path(paths.openssl_capath).glob("*.0")) else None
+    if bundle or folder:
+        return ssl.create_default_context(cafile=bundle, capath=folder)
+    return ssl.create_default_context(cafile=certifi.where())

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 from onceward.core.values import dig_all, dig_each
 from onceward.destinations._http.conditions import Rule
 from onceward.destinations._http.replies import admits_failure, as_reply
+from onceward.destinations._http.transport import MAX_REPLY_BYTES
 from onceward.destinations._http.wire import Reply
 from onceward.destinations.secrets import Secrets
-from onceward.destinations.upstream import MAX_REPLY
 
 if TYPE_CHECKING:
     from mcp import types
@@ -99,7 +99,7 @@ def _parsed(value: Any) -> Any:
 
 def _cut(text: str) -> str:
     # The mark makes it unreadable, so that no rule is ruled out by what is left.
-    return text if len(text) <= MAX_REPLY else f"{text[:_KEPT_TEXT]}\ufffd"
+    return text if len(text) <= MAX_REPLY_BYTES else f"{text[:_KEPT_TEXT]}\ufffd"
 
 
 def _not_in(structure: Any, given: list[Any]) -> list[Any]:

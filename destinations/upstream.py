@@ -7,24 +7,25 @@ from contextlib import asynccontextmanager, suppress
 from contextvars import Context
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
-import anyio
-
-from onceward.core.errors import ConfigError, OncewardError
+from onceward.core.errors import ConfigError, OncewardError, needs_extra
 from onceward.core.values import brief
 from onceward.destinations import upstream_logs
 from onceward.destinations._http.auth import Auth, credentials
+from onceward.destinations._http.transport import MAX_REPLY_BYTES
 from onceward.destinations._http.wire import NoCredentials, Reply
 from onceward.destinations.secrets import Secrets
 from onceward.destinations.tls import trusting
 
-if TYPE_CHECKING:
+with needs_extra("mcp"):
+    import anyio
     import httpx2
-    from mcp import Client, types
+    from mcp import Client, StdioServerParameters, stdio_client, types
+    from mcp.client.streamable_http import streamable_http_client
 
 log = logging.getLogger("onceward.upstream")
-MAX_REPLY = 8 * 1024 * 1024
+MAX_REPLY = MAX_REPLY_BYTES
 START_WITHIN = 60.0
 # Over HTTP nothing says that a server has gone, so a connection this idle is tried before use.
 IDLE = 1.0
@@ -43,7 +44,7 @@ class UpstreamDown(OncewardError):
 
 @dataclass
 class _Connection:
-    client: "asyncio.Future[Client]"
+    client: asyncio.Future[Client]
     ended: asyncio.Event = field(default_factory=asyncio.Event)
     calls: int = 0
     used_at: float = 0
@@ -79,7 +80,7 @@ class Upstream:
         self._holders: set[asyncio.Task[None]] = set()
 
     @asynccontextmanager
-    async def connected(self, *, checked: bool = False) -> AsyncIterator["Client"]:
+    async def connected(self, *, checked: bool = False) -> AsyncIterator[Client]:
         """With `checked`, it has just answered, so a death between calls puts nothing in doubt."""
         clock, connection = asyncio.get_running_loop().time, await self._connect()
         idle = self._url and clock() > connection.used_at + IDLE
@@ -98,7 +99,7 @@ class Upstream:
         finally:
             connection.calls -= 1
 
-    async def tools(self) -> "dict[str, types.Tool]":
+    async def tools(self) -> dict[str, types.Tool]:
         try:
             async with asyncio.timeout(START_WITHIN), self.connected() as client:
                 found = await listed(client, "tools") if client.server_capabilities.tools else []
@@ -163,8 +164,6 @@ class Upstream:
         return connection
 
     async def _hold(self, connection: _Connection) -> None:
-        from mcp import Client  # Slow to import.
-
         why, down = "it was stopped", None
         try:
             transport = self._watched(connection.ended)
@@ -207,10 +206,6 @@ class Upstream:
 
     @asynccontextmanager
     async def _streams(self) -> AsyncIterator[Any]:
-        import httpx2
-        from mcp import StdioServerParameters, stdio_client
-        from mcp.client.streamable_http import streamable_http_client
-
         upstream_logs.filter_sdk()
         if self._url:
             hooks: dict[str, Any] = {"request": [self._sign], "response": [self._heed]}
@@ -241,7 +236,7 @@ class Upstream:
                 async with stdio_client(server, errors) as streams:
                     yield streams
 
-    async def _sign(self, request: "httpx2.Request") -> None:
+    async def _sign(self, request: httpx2.Request) -> None:
         if self._auth is None:
             return
         try:
@@ -251,7 +246,7 @@ class Upstream:
         self.secrets.note(proof)
         request.headers.update(proof)
 
-    async def _heed(self, response: "httpx2.Response") -> None:
+    async def _heed(self, response: httpx2.Response) -> None:
         """The SDK would report a refusal as an internal error, with no status or headers."""
         status, request = response.status_code, response.request
         if status == 401 and self._auth:
@@ -264,7 +259,7 @@ class Upstream:
             _fail(request, UpstreamDown(why, reply.retry_after))
 
 
-async def listed(client: "Client", what: str) -> list[Any]:
+async def listed(client: Client, what: str) -> list[Any]:
     """Every page. An empty cursor is a cursor too, though to older servers it means the first."""
     found: dict[str, Any] = {}
     cursor, asked = None, set[str | None]()
@@ -276,10 +271,8 @@ async def listed(client: "Client", what: str) -> list[Any]:
     return [*found.values()]
 
 
-def _fail(request: "httpx2.Request", down: UpstreamDown) -> NoReturn:
+def _fail(request: httpx2.Request, down: UpstreamDown) -> NoReturn:
     """The SDK fails this one request, and its caller finds the cause with `_down`."""
-    import httpx2
-
     # A GET may be resuming the answer of a call that has acted.
     cause = down if request.method == "POST" else None
     raise httpx2.RequestError(str(down)) from cause

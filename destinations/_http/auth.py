@@ -6,15 +6,17 @@ import time
 from base64 import b64encode
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Literal, Self, TypeAlias
-from urllib.parse import quote
+from urllib.parse import parse_qsl, quote
 
 from pydantic import model_validator
 
+from onceward.core.errors import ConfigError
 from onceward.destinations._http import templates
 from onceward.destinations._http.wire import (
     HEADER_NAME,
     Credentials,
     NoCredentials,
+    Reply,
     ScanFailed,
     Wire,
     word,
@@ -68,7 +70,7 @@ def credentials(
 def bearer(setting: str, token: str | Source) -> Credentials:
     if callable(token):
         return Called(token)
-    return Credentials({"Authorization": f"Bearer {word(setting, token)}"})
+    return Credentials(_bearer_header(word(setting, token)))
 
 
 class Called(Credentials):
@@ -82,24 +84,24 @@ class Called(Credentials):
             given = await given if inspect.isawaitable(given) else given
             if isinstance(given, Mapping):
                 return given
-            return {"Authorization": f"Bearer {word('token', given)}"}
+            return _bearer_header(word("token", given))
         except Exception as error:
             # Only the class is kept: the message of a stranger's exception can hold a credential.
             raise NoCredentials(f"getting a credential raised {type(error).__name__}") from None
 
 
 class ClientCredentials(Credentials):
-    """The library writes and reads the messages. It sends nothing, so it repeats nothing."""
+    """OAuth2's client credentials grant: RFC 6749, section 4.4."""
 
     def __init__(self, auth: Auth, ca_file: str | None) -> None:
         super().__init__({}, [auth.client_secret])
-        self._auth, self._good_until, self._turn = auth, 0.0, asyncio.Lock()
+        self._auth, self._good_until, self._lock = auth, 0.0, asyncio.Lock()
         in_body = auth.client_in == "body"
         login = _basic(quote(auth.client_id, safe=""), quote(auth.client_secret, safe=""))
         self._wire = Wire({} if in_body else login, self.secrets, ca_file=ca_file, watched=False)
 
     async def headers(self) -> Mapping[str, str]:
-        async with self._turn:
+        async with self._lock:
             if time.monotonic() >= self._good_until:
                 await self._renew()
         return self._headers
@@ -111,31 +113,37 @@ class ClientCredentials(Credentials):
         await self._wire.close()
 
     async def _renew(self) -> None:
-        from oauthlib.oauth2 import BackendApplicationClient  # Slow to import, and seldom needed.
-
         auth, asked_at = self._auth, time.monotonic()
-        client, in_body = BackendApplicationClient(auth.client_id), auth.client_in == "body"
-        secret = {"client_secret": auth.client_secret} if in_body else {}
-        form = client.prepare_request_body(scope=auth.scope, include_client_id=in_body, **secret)
-        kind = {"Content-Type": "application/x-www-form-urlencoded"}
+        form = {"grant_type": "client_credentials", "scope": auth.scope or None}
+        if auth.client_in == "body":
+            form |= {"client_id": auth.client_id, "client_secret": auth.client_secret}
         try:
-            reply = await self._wire.read(("POST", auth.token_url, kind, form.encode()))
+            reply = await self._wire.read(("POST", auth.token_url, *templates.as_form(form)))
         except ScanFailed as failure:
             raise NoCredentials(f"no token: {failure}") from None
         if reply.status != 200:
             raise NoCredentials(f"no token: {self._wire.reason(reply)}")
         try:
-            token = client.parse_request_body_response(reply.body.decode())
-            bare = word("token", token["access_token"])
-            self._headers = {
-                auth.header or "Authorization": bare if auth.header else f"Bearer {bare}"
-            }
-            life = float(token.get("expires_in") or 3600)
-        except Exception as error:
-            raise NoCredentials(
-                f"no token: the reply is unusable ({type(error).__name__})"
-            ) from None
-        self._good_until = asked_at + life - min(life / 2, 60)
+            token, lifetime = _token_in(reply)
+        except (ConfigError, TypeError, ValueError):
+            # The reply is not quoted, since it may hold a token that we don't know to hide.
+            raise NoCredentials("no token: the reply is unusable") from None
+        self._headers = {auth.header: token} if auth.header else _bearer_header(token)
+        self._good_until = asked_at + lifetime - min(lifetime / 2, 60)
+
+
+def _token_in(reply: Reply) -> tuple[str, float]:
+    """The token and its lifetime in seconds. Some issuers answer with a form, and not JSON."""
+    body = reply.json()
+    if not isinstance(body, dict):
+        body = dict(parse_qsl(reply.body.decode()))
+    if "error" in body:
+        raise ValueError("the issuer reports an error")
+    return word("token", body.get("access_token")), float(body.get("expires_in") or 3600)
+
+
+def _bearer_header(token: str) -> dict[str, str]:
+    return {"Authorization": f"Bearer {token}"}
 
 
 def _basic(username: str, password: str) -> dict[str, str]:

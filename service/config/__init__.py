@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
@@ -15,12 +15,14 @@ from onceward import ConfigError, Destination
 from onceward.activities.routes import Routes
 from onceward.core.model.effects import Effect, type_of
 from onceward.destinations.tables import Mistake, Table, optional, suggest, within
-from onceward.destinations.upstream import Upstream
 from onceward.service.config import tables
 from onceward.service.config.destinations import AnyKind, UpstreamTable, destination_of, upstream_of
 from onceward.service.config.effects import DeclaredTable, ImportedTable, effect_table
 from onceward.service.config.tables import Duration
 from onceward.service.config.webhooks import Webhook
+
+if TYPE_CHECKING:
+    from onceward.destinations.upstream import Upstream
 
 AnyEffect = Annotated[dict[str, Any], tables.described_by(DeclaredTable | ImportedTable)]
 AnyUpstream = Annotated[dict[str, Any], tables.described_by(UpstreamTable)]
@@ -50,7 +52,7 @@ class Config:
     sweep_every: float
     prune_after: float | None
     webhooks: dict[str, Webhook]
-    upstreams: dict[str, Upstream]
+    upstreams: dict[str, "Upstream"]
 
     def model(self, name: str | None, destination: str | None = None) -> type[Effect]:
         """The effect type of this name. With none, the only one, or the first for a destination."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, PlainValidator, Strict, create_model
 
@@ -15,7 +15,6 @@ from onceward.destinations._http.auth import Auth
 from onceward.destinations._http.conditions import Condition, Rule
 from onceward.destinations._http.templates import BUILT_IN
 from onceward.destinations.http import PAGING_FORMS, Decimals, Encoding
-from onceward.destinations.mcp import McpDestination
 from onceward.destinations.smtp import Smtp, Tls
 from onceward.destinations.stripe import StripeRefunds
 from onceward.destinations.tables import (
@@ -32,10 +31,12 @@ from onceward.destinations.tables import (
     within,
 )
 from onceward.destinations.tool_probes import ToolProbe
-from onceward.destinations.upstream import Upstream
 from onceward.service.config import tables
 from onceward.service.config.tables import Duration
 from onceward.service.config.webhooks import Webhook, WebhookTable
+
+if TYPE_CHECKING:
+    from onceward.destinations.upstream import Upstream
 
 
 def _storable(body: dict[str, Any]) -> dict[str, Any]:
@@ -237,6 +238,12 @@ def _named(name: str, object: object) -> Destination:
     return object
 
 
+def _mcp(name: str, **options: Any) -> Destination:
+    from onceward.destinations.mcp import McpDestination  # Needs the mcp extra.
+
+    return McpDestination(name, **options)
+
+
 AnyKind = HttpTable | PythonTable | IssuesTable | CommentsTable | StripeTable | SmtpTable | McpTable
 _KINDS: dict[str, tuple[type[AnyKind], Callable[..., Destination]]] = {
     "http": (HttpTable, HttpDestination),
@@ -247,11 +254,13 @@ _KINDS: dict[str, tuple[type[AnyKind], Callable[..., Destination]]] = {
     "gitea-comments": (CommentsTable, forge.GiteaComments),
     "stripe": (StripeTable, StripeRefunds),
     "smtp": (SmtpTable, Smtp),
-    "mcp": (McpTable, McpDestination),
+    "mcp": (McpTable, _mcp),
 }
 
 
-def upstream_of(name: str, table: dict[str, Any], folder: Path) -> Upstream:
+def upstream_of(name: str, table: dict[str, Any], folder: Path) -> "Upstream":
+    from onceward.destinations.upstream import Upstream  # Needs the mcp extra.
+
     with within("upstreams", name):
         options = UpstreamTable.model_validate(table, context=()).written()
         return Upstream(name, cwd=folder, passed=options.pop("pass", ()), **options)
@@ -260,7 +269,7 @@ def upstream_of(name: str, table: dict[str, Any], folder: Path) -> Upstream:
 def destination_of(
     name: str,
     table: dict[str, Any],
-    upstreams: Mapping[str, Upstream],
+    upstreams: Mapping[str, "Upstream"],
     fields: Collection[str] = (),
 ) -> tuple[Destination, Webhook | None]:
     """`fields` are those of the effects that go there."""

@@ -126,7 +126,7 @@ async def test_the_systems_authorities_are_trusted_or_else_certifis(tmp_path, mo
     for name in ("SSL_CERT_FILE", "SSL_CERT_DIR"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(transport, "tls", transport.tls.__wrapped__)
-    monkeypatch.setattr("httpcore2._ssl.CA_FILE_CANDIDATES", [])
+    monkeypatch.setattr("onceward.destinations.tls._SYSTEM_BUNDLES", [])
     paths, nowhere, certifis = ssl.get_default_verify_paths(), str(tmp_path / "no"), certifi.where()
     server = Server([reply({})] * 3)
     async with await asyncio.start_server(server.handle, "127.0.0.1", 0, ssl=context) as listener:
