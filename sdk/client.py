@@ -22,8 +22,8 @@ from onceward.core.model.states import FindingKind, Hold, OutcomeKind, Stage, St
 from onceward.destinations.tls import trusting
 
 _MARGIN = 30.0
-# How the service's own 404 begins. Any other says nothing of the effect.
-_NEVER_ACCEPTED = ("no effect has the id", "every request for this effect was denied")
+NEVER_ACCEPTED = "never_accepted"
+"""The `code` of the one 404 that says something of the effect. Any other may be a proxy's."""
 
 _Fields = Mapping[str, Any]
 _Given = Effect | tuple[str, _Fields]
@@ -197,7 +197,7 @@ def _body(reply: httpx.Response, expected: str) -> dict[str, Any]:
         return body
     message = str(body.get("message", "not an answer from Onceward"))
     if field := body.get("field"):
-        raise InvalidEffect(field, message.removeprefix(f"{field}: "))
+        raise InvalidEffect(field, body.get("problem", message))
     raise ServiceError(f"HTTP {reply.status_code}: {message}", reply.status_code)
 
 
@@ -213,7 +213,7 @@ def _outcomes(reply: httpx.Response) -> list[Outcome]:
 
 
 def _status(reply: httpx.Response) -> EffectStatus | None:
-    if reply.status_code == 404 and str(_json(reply).get("message")).startswith(_NEVER_ACCEPTED):
+    if reply.status_code == 404 and _json(reply).get("code") == NEVER_ACCEPTED:
         return None
     body = _body(reply, "events")
     found = msgspec.convert(body, EffectStatus)

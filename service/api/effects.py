@@ -8,13 +8,14 @@ from fastapi import APIRouter, Query, Request, Response
 from msgspec.structs import replace
 from pydantic import BaseModel, field_validator
 
+from onceward.client import NEVER_ACCEPTED
 from onceward.core.errors import TooLarge, UnknownEffect, within
 from onceward.core.model.callers import Authority, Caller, CallerOptions, caller_of
 from onceward.core.model.effects import Intent
 from onceward.core.model.outcome import flat
 from onceward.core.model.states import FindingKind, Hold, OutcomeKind, Stage, State
 from onceward.core.values import MAX_BATCH, MAX_BATCH_BYTES
-from onceward.ledger import history
+from onceward.ledger import history, search
 from onceward.operations import views
 from onceward.service.api.plumbing import Access, Body, Json, guarded, holder_of, node_of
 
@@ -109,16 +110,26 @@ async def request_effect(request: Request, body: EffectRequest, wait: Wait = 10)
 @router.get("/v1/effects/{effect_id}", responses={200: {"model": EffectBody}})
 async def read_effect(request: Request, effect_id: str, wait: Wait = 0) -> Response:
     """An effect's state and evidence. 404 means that no request for it was ever accepted."""
-    node = node_of(request)
-    found = await node.ledger.read(history.resolve, effect_id, holder_of(request))
+    node, holder = node_of(request), holder_of(request)
+    try:
+        found = await node.ledger.read(history.resolve, effect_id, holder)
+    except UnknownEffect as error:
+        # The start of several effects' ids says nothing of any of them.
+        if await node.ledger.read(search.count, search.Filter(effect_id, within=holder), 2) > 1:
+            raise
+        return _never_accepted(str(error))
     if wait and found.record.open:
         await node.intake.settled(found.record.effect_id, wait)
         found = await node.ledger.read(history.resolve, found.record.effect_id)
     told = await node.operator.outcome(found)
     forgotten = told.kind is OutcomeKind.UNKNOWN  # As it may be after a restore.
     if not (found.record.state or found.record.findings or forgotten):
-        raise UnknownEffect("every request for this effect was denied, so it was never accepted")
+        return _never_accepted("every request for this effect was denied, so it was never accepted")
     return Json(views.detail(found) | {"told": flat(told)})
+
+
+def _never_accepted(message: str) -> Response:
+    return Json({"message": message, "code": NEVER_ACCEPTED}, 404)
 
 
 class BatchRequest(Body):

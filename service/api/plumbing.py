@@ -59,6 +59,8 @@ class Named(SignedBody):
 class Problem(BaseModel):
     message: str
     field: str | None = None
+    problem: str | None = None
+    code: str | None = None
 
 
 class Json(Response):
@@ -155,8 +157,10 @@ def handle_errors(app: FastAPI) -> None:
         if isinstance(error, LedgerUnavailable) and not isinstance(error, NewerRelease):
             message = "The ledger is unavailable, so this was not acknowledged. Ask again."
             return Json({"message": message}, status, {"Retry-After": "1"})
-        field = {"field": error.field} if isinstance(error, InvalidEffect) else {}
-        return Json({"message": values.brief(str(error), 2000), **field}, status)
+        body = {"message": values.brief(str(error), 2000)}
+        if isinstance(error, InvalidEffect):
+            body |= {"field": error.field, "problem": values.brief(error.problem, 2000)}
+        return Json(body, status)
 
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> Response:

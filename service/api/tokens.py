@@ -28,8 +28,9 @@ async def make_token(request: Request, body: NewToken) -> Response:
     """A caller's token that expires, such as one for a conversation over MCP."""
     try:
         life = seconds("expires_in", body.expires_in)
-    except ConfigError as error:
-        raise InvalidEffect("expires_in", str(error).partition(": ")[2]) from None
+    except ConfigError:
+        problem = 'must be seconds or a duration like "1h", above zero and at most ten years'
+        raise InvalidEffect("expires_in", problem) from None
     for field, value in body.bind.items():
         values.check_value("bind", [field, value])
     name, maker = body.name or uuid.uuid4().hex[:16], holder_of(request).name or "the API"

@@ -67,8 +67,9 @@ async def test_both_clients(service, order):
     async with AsyncOncewardClient(service.url, TOKEN) as client:
         first = await client.submit("blind", fields, scope="s", wait=60)
         assert (await client.status(first.effect_id)).state == "SETTLED_COMMITTED"
-        with pytest.raises(InvalidEffect, match=r"^amount: "):
+        with pytest.raises(InvalidEffect, match=r"^amount: ") as refusal:
             await client.submit("blind", {**fields, "amount": "much"}, scope="s")
+        assert "amount: " not in refusal.value.problem
     with OncewardClient(service.url, TOKEN) as client:
         again = client.submit("blind", fields, scope="s")
         assert client.submit("blind", {**fields, "amount": 2}, scope="s").differing == ("amount",)
@@ -114,7 +115,26 @@ async def test_only_the_services_own_404_means_never_accepted(service, order):
             await client.status(denied)
 
 
-@pytest.mark.parametrize("body", ["<h1>Gone</h1>", '{"message": "no route matched"}', "[]", ""])
+async def test_the_start_of_two_ids_does_not_mean_never_accepted(service):
+    """These two orders were found by search: their ids begin with the same eight digits."""
+    ids = [await service.accepted("approved", each, scope="s") for each in ("N-93938", "N-100541")]
+    assert ids[0][:8] == ids[1][:8]
+    async with AsyncOncewardClient(service.url, TOKEN) as client:
+        with pytest.raises(ServiceError, match="several"):
+            await client.status(ids[0][:8])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "<h1>Gone</h1>",
+        '{"message": "no route matched"}',
+        '{"message": "no effect has the id"}',
+        '{"code": 404}',
+        "[]",
+        "",
+    ],
+)
 async def test_another_servers_404_is_an_error(service, body, monkeypatch):
     reply = httpx.Response(404, text=body)
     monkeypatch.setattr(httpx.HTTPTransport, "handle_request", lambda *_: reply)
