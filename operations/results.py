@@ -1,7 +1,7 @@
 """The result that an operator gives for a guarded activity."""
 
 from onceward.core import values
-from onceward.core.errors import InvalidEffect, TooLarge
+from onceward.core.errors import InvalidEffect, TooLarge, needs_extra
 from onceward.core.model.record import Record
 from onceward.ledger import Ledger, facts
 
@@ -16,8 +16,6 @@ def parse(typed: str) -> object:
 
 async def stored(ledger: Ledger, record: Record, result: object) -> str:
     """As the ledger keeps it, if it is of the type that the activity returns."""
-    import jsonschema  # Slow to import, and seldom needed.
-
     name = record.subject.effect_type
     if (schema := await ledger.read(facts.result_schema, name)) is None:
         raise InvalidEffect(
@@ -26,6 +24,8 @@ async def stored(ledger: Ledger, record: Record, result: object) -> str:
     values.check_value("result", result)
     if len((text := values.dumps({"value": result})).encode()) > values.MAX_PAYLOAD_BYTES:
         raise TooLarge("result", f"is larger than {values.MAX_PAYLOAD_BYTES >> 20} MiB")
+    with needs_extra("service"):
+        import jsonschema  # Slow to import, and seldom needed.
     kind = jsonschema.Draft202012Validator
     errors = kind(schema, format_checker=kind.FORMAT_CHECKER).iter_errors(result)
     if error := jsonschema.exceptions.best_match(errors):

@@ -7,18 +7,20 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from pathlib import Path
 
-import uvicorn
-from fastapi import FastAPI
-
-from onceward.core.errors import ConfigError
+from onceward.core.errors import ConfigError, needs_extra
 from onceward.operations.operator import Operator
-from onceward.service.api import build_app
-from onceward.service.api.reports import metrics_app
-from onceward.service.console import mount_console
-from onceward.service.mcp.serving import OverHttp
 from onceward.service.runtime.cluster import stop_signal
-from onceward.service.runtime.node import Node
 from onceward.service.runtime.tokens import Tokens
+
+with needs_extra("service"):
+    import uvicorn
+    from fastapi import FastAPI
+
+    from onceward.service.api import build_app
+    from onceward.service.api.plumbing import Json
+    from onceward.service.api.reports import metrics_app
+    from onceward.service.console import mount_console
+    from onceward.service.runtime.node import Node
 
 log = logging.getLogger("onceward.server")
 
@@ -27,8 +29,24 @@ async def serve(node: Node, host: str, port: int) -> None:
     tokens = Tokens.load(node.settings.home)
     app = build_app(node, tokens)
     mount_console(app, node.operator, tokens, node.settings.home)
-    app.add_route("/mcp", gateway := OverHttp(node, tokens), include_in_schema=False)  # type: ignore[arg-type]
-    await _serve(node, app, host, port, gateway.running())
+    await _serve(node, app, host, port, _mount_mcp(app, node, tokens))
+
+
+def _mount_mcp(app: FastAPI, node: Node, tokens: Tokens) -> AbstractAsyncContextManager[None]:
+    """Returns what must run beside the app. Only a configured upstream needs the `mcp` extra."""
+    try:
+        from onceward.service.mcp.serving import OverHttp
+    except ConfigError as missing_extra:
+        if node.config.upstreams:
+            raise
+        refusal = {"message": str(missing_extra)}
+        app.api_route("/mcp", methods=["GET", "POST"], include_in_schema=False)(
+            lambda: Json(refusal, 501)
+        )
+        return nullcontext()
+    gateway = OverHttp(node, tokens)
+    app.add_route("/mcp", gateway, include_in_schema=False)  # type: ignore[arg-type]
+    return gateway.running()
 
 
 async def console_only(operator: Operator, home: Path, host: str, port: int) -> None:

@@ -5,10 +5,13 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from mcp import types
+from onceward.core.errors import needs_extra
 
-from onceward.destinations.upstream import Upstream
-from onceward.service.mcp.binding import kinds_of
+with needs_extra("mcp"):
+    from mcp import types
+
+    from onceward.destinations.upstream import Upstream
+    from onceward.service.mcp.binding import kinds_of
 
 _KINDS = {"number": "decimal"} | {
     it: it for it in ("string", "integer", "boolean", "object", "array")

@@ -10,24 +10,26 @@ from functools import lru_cache
 from importlib.metadata import version
 from typing import Any, cast
 
-from mcp import types
-from mcp.server import Server, ServerRequestContext
-from mcp.server.stdio import stdio_server
-from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
-from mcp.server.transport_security import TransportSecurityMiddleware, TransportSecuritySettings
-from starlette.requests import Request
-from starlette.responses import JSONResponse
-from starlette.types import Message, Receive, Scope, Send
-
 from onceward.agents import results
 from onceward.agents.tools import tool_name
 from onceward.core import values
-from onceward.core.errors import ConfigError, LedgerUnavailable, OncewardError
+from onceward.core.errors import ConfigError, LedgerUnavailable, OncewardError, needs_extra
 from onceward.core.model.callers import Caller
-from onceward.service.mcp.conversations import Conversation
-from onceward.service.mcp.passing import Passage
 from onceward.service.runtime.node import Node
 from onceward.service.runtime.tokens import SLOW_BODY, Tokens
+
+with needs_extra("mcp"):
+    from mcp import types
+    from mcp.server import Server, ServerRequestContext
+    from mcp.server.stdio import stdio_server
+    from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+    from mcp.server.transport_security import TransportSecurityMiddleware, TransportSecuritySettings
+    from starlette.requests import Request
+    from starlette.responses import JSONResponse
+    from starlette.types import Message, Receive, Scope, Send
+
+    from onceward.service.mcp.conversations import Conversation
+    from onceward.service.mcp.passing import Passage
 
 WAIT = 20.0
 Context = ServerRequestContext[Any]
