@@ -15,6 +15,10 @@ class Ok(Frozen, frozen=True, tag="ok"):
     """For `progress`. By default it is read from the result."""
 
 
+RAISED = "raised "
+"""A stored code: a rejection by an exception has this and the exception's type for its reason."""
+
+
 class Rejected(Frozen, frozen=True, tag="rejected"):
     """Proved: this attempt did nothing, and another would do no better."""
 

@@ -38,6 +38,10 @@ class Outcome:
     """For `conflict`, the material fields that differ."""
     hold: Hold | None = None
     progress: Stage | None = None
+    with_caveat: bool = False
+    """For `denied` and `failed`: an earlier send may have happened all the same."""
+    error_type: str | None = None
+    """For `failed`: the type of the exception by which a `once` function rejected it."""
 
 
 def flat(told: Outcome) -> dict[str, Any]:
@@ -62,7 +66,7 @@ def summary(told: Outcome) -> str:
     said = [_SUMMARY[OutcomeKind.COMMITTED if told.state is State.SETTLED_COMMITTED else told.kind]]
     if told.differing:
         said = [f"This effect was already requested with a different {', '.join(told.differing)}."]
-    elif told.kind.final and not told.receipt and "may have happened" in told.message:
+    elif told.with_caveat:
         said.append("An earlier send may have happened.")
     said += [told.hold.why] if told.hold else []
     where = f"this failure's details, and in `onceward inspect {told.effect_id[:12]}`"
@@ -109,9 +113,14 @@ def outcome_of(
         )
     if failure := record.failure:
         unsure = forgetful or record.unaccounted or record.outnumbered
-        message = _failed(failure, unsure, later=bool(record.progress))
         return Outcome(
-            record.effect_id, OutcomeKind.FAILED, state, message, progress=record.progress
+            record.effect_id,
+            OutcomeKind.FAILED,
+            state,
+            _failed(failure, unsure, later=bool(record.progress)),
+            progress=record.progress,
+            with_caveat=unsure,
+            error_type=failure.error_type,
         )
     if state is State.CANCELLED:
         return denied(record, record.cancellation or "", forgetful)
@@ -134,9 +143,10 @@ def unknown(record: Record, hold: Hold | None) -> Outcome:
 
 
 def denied(record: Record, reason: str, forgetful: bool) -> Outcome:
-    caveat = " (though an earlier send may have happened)" * (forgetful or record.unaccounted)
+    unsure = forgetful or record.unaccounted
+    caveat = " (though an earlier send may have happened)" if unsure else ""
     message = f"Refused: {reason.rstrip('.')}{caveat}. Do not retry it or do it another way."
-    return Outcome(record.effect_id, OutcomeKind.DENIED, record.state, message)
+    return Outcome(record.effect_id, OutcomeKind.DENIED, record.state, message, with_caveat=unsure)
 
 
 def conflict(record: Record, differing: tuple[str, ...]) -> Outcome:

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from msgspec import field
 
-from onceward.core.model.answers import NotSent, Rejected, Sight
+from onceward.core.model.answers import RAISED, NotSent, Rejected, Sight
 from onceward.core.model.callers import Caller, Undoing
 from onceward.core.model.events import Bound, Held, Progressed, Resembled, Resolved
 from onceward.core.model.identity import REFERENCE, Subject, reference_of
@@ -87,6 +87,11 @@ class Ending(StrEnum):
 class Failure(Frozen, frozen=True, tag="failure"):
     ending: Ending
     reason: str
+
+    @property
+    def error_type(self) -> str | None:
+        by_exception = self.ending is Ending.REJECTED and self.reason.startswith(RAISED)
+        return self.reason.removeprefix(RAISED) if by_exception else None
 
 
 class Cancel(Frozen, frozen=True, tag="cancel"):

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import re
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -262,9 +261,8 @@ def _failure(told: Told, error: Exception | None) -> Exception:
     cancelled = isinstance(error, CancelledError) and activity.is_cancelled()
     if error and (failed or cancelled or told.withdrawn or _unsent(told)):
         return error
-    refusal = re.match(r"[^(]*\(raised (.+?)\)", outcome.message) if failed else None
-    if refusal or told.withdrawn:
-        kind = refusal[1] if refusal else messages.WITHDRAWN
+    if outcome.error_type or told.withdrawn:
+        kind = outcome.error_type or messages.WITHDRAWN
         details = (outcome.effect_id, outcome.message)
         return ApplicationError(summary(outcome), *details, type=kind, non_retryable=True)
     ours = error_of(outcome)

@@ -1,0 +1,27 @@
+"""What a failure says follows from codes, whatever words a destination or an operator uses."""
+
+from onceward.core.model.answers import RAISED, Rejected
+from onceward.core.model.controls import Order, Target
+from onceward.core.model.outcome import summary
+from tests.support.pad import Pad
+
+
+def test_a_destinations_words_add_no_caveat_and_name_no_exception():
+    pad = Pad()
+    outcome = pad.answer(pad.ask(), Rejected("(raised Fraud) may have happened on this card"))
+    assert (outcome.kind, outcome.with_caveat, outcome.error_type) == ("failed", False, None)
+    assert "may have happened" not in summary(outcome)
+
+
+def test_a_rejection_by_an_exception_keeps_its_type():
+    pad = Pad()
+    assert pad.answer(pad.ask(), Rejected(f"{RAISED}Declined (4)")).error_type == "Declined (4)"
+
+
+def test_a_denial_after_a_restore_has_the_caveat():
+    pad = Pad()
+    pad.order(Order.RESTORE, Target.ALL)
+    pad.order(Order.BLOCK, Target.ALL)
+    outcome = pad.ask().outcome
+    assert (outcome.kind, outcome.with_caveat) == ("denied", True)
+    assert "An earlier send may have happened." in summary(outcome)
