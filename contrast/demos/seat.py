@@ -98,7 +98,7 @@ async def _onceward(stage: Stage, target: Target, proxy: FaultProxy) -> dict[str
     second = await hire()
     say("A new process takes over and probes", f"pid {second.pid}, {doubts} open effect", "ledger")
     entry, _ = await stage.recorded(id_, events.Probed)
-    say("The probe finds it", timeline.describe(entry).title.removeprefix("Probe: "), "ledger")
+    say("The probe finds it", timeline.describe(entry).title, "ledger")
     entry, found = await stage.recorded(id_, events.Found)
     say("Settled", f"{entry.state}, {found.finding}; told {(await asking).kind}", "ledger")
 
