@@ -3,11 +3,12 @@
 import base64
 import hmac
 import re
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Literal
 
-from standardwebhooks import Webhook as StandardWebhook
-
+from onceward.core.errors import needs_extra
 from onceward.core.model.answers import Match
 from onceward.core.model.declaration import status_word
 from onceward.core.model.identity import REFERENCE, stamp_pattern
@@ -16,7 +17,10 @@ from onceward.destinations.base import Destination
 from onceward.destinations.stripe import STAMP, StripeRefunds
 from onceward.destinations.tables import Expanded, Mistake, Table, optional, required
 
-OLDEST = 300
+STRIPE_TOLERANCE = 300
+"""Seconds for which Stripe's signature is good, so that an event can't be replayed later."""
+
+Verifier = Callable[[bytes, Mapping[str, str]], bool]
 
 
 class WebhookTable(Table):
@@ -30,59 +34,89 @@ class WebhookTable(Table):
 
 class Webhook:
     def __init__(self, table: WebhookTable, destination: Destination) -> None:
-        stripe, progress = isinstance(destination, StripeRefunds), destination.declaration.progress
-        self._kind = table.signature or ("stripe" if stripe else None)
         destination.has_webhook = True
-        self._secret, self._header = table.secret.strip(), table.header
-        self._path = table.reference_field or f"data.object.metadata.{STAMP}" * stripe
-        for key, given in (("signature", self._kind), ("reference_field", self._path)):
+        scheme, self._reference_path = table.signature, table.reference_field
+        if isinstance(destination, StripeRefunds):
+            scheme = scheme or "stripe"
+            self._reference_path = self._reference_path or f"data.object.metadata.{STAMP}"
+        for key, given in (("signature", scheme), ("reference_field", self._reference_path)):
             if not given:
                 raise Mistake("webhook", key, "is missing")
-        if (self._kind == "hmac-sha256") != bool(self._header):
-            raise Mistake(
-                "webhook", "header", 'goes with signature = "hmac-sha256", which needs it'
-            )
-        try:
-            if not self._secret or (self._kind == "standard" and not StandardWebhook(self._secret)):
-                raise ValueError
-        except Exception:
-            raise Mistake("webhook", "secret", "is empty, or is not whsec_ and base64") from None
-
-        def beside(path: str | None) -> str | None:
-            holder = self._path.rpartition(".")[0]
-            return path and f"{holder}.{path.rpartition('.')[2]}"
+        self.signed = _verifier(scheme, table.secret.strip(), table.header)
 
         # At the top, an id is likely the event's own, and each would count as another object.
-        nested = "." in self._path
-        self._id = table.id_field or (beside(destination.id_field) if nested else None)
-        self._status = table.progress_field or beside(progress.field if progress else None)
+        nested, progress = "." in self._reference_path, destination.declaration.progress
+        self._id_path = table.id_field or self._sibling(destination.id_field if nested else None)
+        self._status_path = table.progress_field or self._sibling(progress and progress.field)
         stamp = stamp_pattern(destination.declaration.reference_style)
-        self._stamp = re.compile(rf"(?<!\w)(?:{stamp}|{REFERENCE.pattern})(?!\w)", re.I | re.A)
-
-    def signed(self, body: bytes, headers: Mapping[str, str]) -> bool:
-        try:
-            if self._kind == "standard":
-                StandardWebhook(self._secret).verify(body, dict(headers), json_parse=False)
-            elif self._kind == "stripe":
-                from stripe import WebhookSignature  # Slow to import.
-
-                given = headers.get("stripe-signature")
-                WebhookSignature.verify_header(body, given, self._secret, OLDEST)
-            else:
-                mac = hmac.digest(self._secret.encode(), body, "sha256")
-                given = headers.get(self._header, "").strip().removeprefix("sha256=")
-                if len(given) == 64:
-                    return hmac.compare_digest(given.lower().encode(), mac.hex().encode())
-                return hmac.compare_digest(given.encode(), base64.b64encode(mac))
-        except Exception:  # Each library has errors of its own, and their text hints at the secret.
-            return False
-        return True
+        self._reference = re.compile(rf"(?<!\w)(?:{stamp}|{REFERENCE.pattern})(?!\w)", re.I | re.A)
 
     def about(self, event: Any) -> Match | None:
         """Its reference is in the form that was sent. A text that names several is nobody's."""
-        texts = " ".join(it for it in dig_all(event, self._path) if isinstance(it, str))
-        if len(stamps := {it[0].lower() for it in self._stamp.finditer(texts)}) != 1:
+        text = " ".join(it for it in dig_all(event, self._reference_path) if isinstance(it, str))
+        references = {found[0].lower() for found in self._reference.finditer(text)}
+        if len(references) != 1:
             return None
-        id_, status = (dig(event, path) if path else None for path in (self._id, self._status))
+        id_ = dig(event, self._id_path) if self._id_path else None
+        status = dig(event, self._status_path) if self._status_path else None
         named = brief(str(id_), MAX_NAME) if isinstance(id_, str | int) and id_ != "" else None
-        return Match(named, None, stamps.pop(), None if status is None else status_word(status))
+        return Match(named, None, references.pop(), None if status is None else status_word(status))
+
+    def _sibling(self, path: str | None) -> str | None:
+        """The path of that field in the object that holds the reference."""
+        parent = self._reference_path.rpartition(".")[0]
+        return path and f"{parent}.{path.rpartition('.')[2]}"
+
+
+def _verifier(scheme: str, secret: str, header: str) -> Verifier:
+    if (scheme == "hmac-sha256") != bool(header):
+        raise Mistake("webhook", "header", 'goes with signature = "hmac-sha256", which needs it')
+    if not secret:
+        raise Mistake("webhook", "secret", "is empty")
+    if scheme == "standard":
+        return _standard_verifier(secret)
+    if scheme == "stripe":
+        return partial(_signed_by_stripe, secret.encode())
+    return partial(_signed_with_hmac, secret.encode(), header)
+
+
+def _standard_verifier(secret: str) -> Verifier:
+    with needs_extra("service"):
+        import standardwebhooks
+
+    # The library raises errors of many types, and their text hints at the secret.
+    try:
+        webhook = standardwebhooks.Webhook(secret)
+    except Exception:
+        raise Mistake("webhook", "secret", "is not whsec_ and base64") from None
+
+    def signed(body: bytes, headers: Mapping[str, str]) -> bool:
+        try:
+            webhook.verify(body, dict(headers), json_parse=False)
+        except Exception:
+            return False
+        return True
+
+    return signed
+
+
+def _signed_by_stripe(secret: bytes, body: bytes, headers: Mapping[str, str]) -> bool:
+    """The header is `t=TIME,v1=MAC`, with a `v1` for each secret while one is being rotated."""
+    items = [item.partition("=") for item in headers.get("stripe-signature", "").split(",")]
+    timestamp = next((value for key, _, value in items if key == "t"), "")
+    if not re.fullmatch(r"[0-9]{1,20}", timestamp):
+        return False
+    if int(timestamp) < time.time() - STRIPE_TOLERANCE:
+        return False
+    expected = hmac.digest(secret, f"{timestamp}.".encode() + body, "sha256").hex()
+    return any(_equal(value, expected) for key, _, value in items if key == "v1")
+
+
+def _signed_with_hmac(secret: bytes, header: str, body: bytes, headers: Mapping[str, str]) -> bool:
+    mac = hmac.digest(secret, body, "sha256")
+    given = headers.get(header, "").strip().removeprefix("sha256=")
+    return _equal(given.lower(), mac.hex()) or _equal(given, base64.b64encode(mac).decode())
+
+
+def _equal(given: str, expected: str) -> bool:
+    return given.isascii() and hmac.compare_digest(given, expected)
