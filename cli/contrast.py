@@ -12,7 +12,7 @@ from rich.text import Text
 
 from onceward.cli.common import Json, app, err, out, plain, print_json, run
 from onceward.contrast.experiment.results import HARMS, Group, Trial, cells_of, grouped
-from onceward.core.errors import ConfigError
+from onceward.core.errors import ConfigError, needs_extra
 
 E = TypeVar("E", bound=StrEnum)
 Names = Annotated[
@@ -43,7 +43,6 @@ def contrast(
     from onceward.contrast.experiment import runner
     from onceward.contrast.experiment.arms import Arm
     from onceward.contrast.experiment.faults import Fault
-    from onceward.contrast.experiment.report import html_report
     from onceward.contrast.reference import Profile
 
     plan = runner.Plan(
@@ -53,8 +52,10 @@ def contrast(
         range(1, 1 + (seeds or (1 if quick else SEEDS))),
         trials,
     )
-    if report:
-        report.touch()  # A bad path should fail now, not after ten minutes.
+    if report:  # A bad path or a missing extra should fail now, not after ten minutes.
+        with needs_extra("service"):
+            from onceward.contrast.experiment.report import html_report
+        report.touch()
     began = time.monotonic()
 
     def progress(fault: Fault, done: int) -> None:

@@ -11,8 +11,6 @@ import uuid
 from pathlib import Path
 from typing import Self
 
-import psycopg
-
 from onceward.local.processes import Child, free_port
 from onceward.local.programs import installed
 
@@ -62,10 +60,10 @@ class Postgres:
         return f"postgresql://test@127.0.0.1:{self.port}/{database}"
 
     def execute(self, statement: str, database: str = "postgres") -> None:
-        with psycopg.connect(self.url(database), autocommit=True) as connection:
-            connection.execute(statement)
+        psql = [f"{self.bin}/psql", "--no-psqlrc", self.url(database), "--command", statement]
+        subprocess.run(psql, check=True, stdout=subprocess.DEVNULL)
 
     def new_database(self) -> str:
         name = f"ledger_{uuid.uuid4().hex}"
-        subprocess.run([self.bin / "createdb", f"--maintenance-db={self.url()}", name], check=True)
+        self.execute(f"CREATE DATABASE {name}")
         return self.url(name)

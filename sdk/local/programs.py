@@ -6,17 +6,24 @@ import sys
 from pathlib import Path
 
 from filelock import AsyncFileLock
-from platformdirs import user_cache_path
 
-from onceward.core.errors import OncewardError
+from onceward.core.errors import ConfigError, OncewardError, needs_extra
 
 
 async def program(name: str, package: str) -> Path:
-    return Path(shutil.which(name) or await installed(package) / name)
+    if on_path := shutil.which(name):
+        return Path(on_path)
+    try:
+        return await installed(package) / name
+    except ConfigError as error:
+        raise ConfigError(f"`{name}` is not on PATH, and to fetch it, {error}") from None
 
 
 async def installed(package: str, cache: Path | None = None) -> Path:
     """The `bin` folder of a conda-forge package, given as NAME or NAME=VERSION."""
+    with needs_extra("local"):
+        from platformdirs import user_cache_path
+
     cache = cache or user_cache_path("onceward")
     prefix = cache / package.replace("=", "-")
     complete = prefix / ".complete"
@@ -24,15 +31,16 @@ async def installed(package: str, cache: Path | None = None) -> Path:
         cache.mkdir(parents=True, exist_ok=True)
         async with AsyncFileLock(f"{prefix}.lock"):
             if not complete.exists():
-                print(f"Installing {package} from conda-forge, once...", file=sys.stderr)
                 await _install(package, prefix)
                 complete.touch()
     return prefix / "bin"
 
 
 async def _install(package: str, prefix: Path) -> None:
-    from rattler import VirtualPackage, install, solve
+    with needs_extra("local"):
+        from rattler import VirtualPackage, install, solve
 
+    print(f"Installing {package} from conda-forge, once...", file=sys.stderr)
     try:
         async with asyncio.timeout(900):
             system = VirtualPackage.detect()
