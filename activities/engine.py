@@ -14,7 +14,7 @@ from onceward.activities.health import Health
 from onceward.activities.lanes import Lanes
 from onceward.activities.probing import Prober
 from onceward.activities.routes import Routes
-from onceward.core.errors import InvalidEffect, LedgerUnavailable, NewerRelease
+from onceward.core.errors import InvalidEffect, LedgerUnavailable
 from onceward.core.messages import BESIDE, Reach
 from onceward.core.model.answers import Ambiguous, Answer, Exists, NotSent, Ok
 from onceward.core.model.callers import Caller
@@ -227,20 +227,19 @@ class Engine:
         with tracing.span("claim", route, effect_id) as span:
 
             def traced(draft: Draft, token: str) -> Move:
-                draft.trace = tracing.trace_id(span)
+                draft.trace = span.trace_id
                 return decide(draft, token)
 
             move = await self._commit(route, effect_id, traced, needs)
-            made = (
+            span.outcome = (
                 move.outcome.kind.value if isinstance(move, Told) else type(move).__name__.lower()
             )
-            span.set_attribute(tracing.OUTCOME, made)
         if not isinstance(move, Claim):
             return move
         with tracing.span("send", route, effect_id) as span:
             answer, watch = await self._send(route, move, deadline)
             told = await self._record(route, move, answer, watch)
-            span.set_attribute(tracing.OUTCOME, told.kind.value)
+            span.outcome = told.kind.value
         if isinstance(answer, Exists) and told.receipt and route.declaration.probes:
             await self.observe(effect_id, route.effect_type.name)  # It fetches the object's id.
             return await self.outcome(effect_id, move.request_id)
@@ -312,7 +311,7 @@ class Engine:
             try:
                 return await self.ledger.apply(claim.subject.effect_id, change, needs)
             except LedgerUnavailable as error:
-                if waited >= RECEIPT_PATIENCE or isinstance(error, NewerRelease):
+                if waited >= RECEIPT_PATIENCE:
                     log.error("answer not recorded", extra=_about(claim, reason=str(error)))
                     raise
             await asyncio.sleep(pause)

@@ -41,7 +41,7 @@ class Prober:
                     look = await self._sights.look(*place, probe.began, probe.check_since)
                 with tracing.span("probe", route, probe.subject.effect_id) as span:
                     sighting = await self._scan(route, probe, {})
-                    span.set_attribute(tracing.OUTCOME, type(sighting).__name__.upper())
+                    span.outcome = type(sighting).__name__.upper()
                 well = reached(sighting)
                 failing.note(probe.subject.effect_id, well)
                 narrow = probe.by_identity and well and await self._narrow(route, probe, sighting)

@@ -1,26 +1,44 @@
 """Spans, through OpenTelemetry's API alone. Only the program can have them exported."""
 
-from contextlib import AbstractContextManager, nullcontext
-
-from opentelemetry import trace
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from onceward.core.model.effects import Route
 
-_TRACER = trace.get_tracer("onceward")
-OUTCOME = "onceward.outcome"
+if TYPE_CHECKING:
+    from opentelemetry.trace import Tracer
 
 
-def span(step: str, route: Route, effect_id: str) -> AbstractContextManager[trace.Span]:
-    unset = isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
-    if unset and isinstance(_TRACER, trace.ProxyTracer):
-        return nullcontext(trace.INVALID_SPAN)
+@dataclass(slots=True)
+class Span:
+    trace_id: str | None = None
+    outcome: str | None = None
+    """For the traced code to set."""
+
+
+@contextmanager
+def span(step: str, route: Route, effect_id: str) -> Iterator[Span]:
+    if (tracer := _tracer()) is None:
+        yield Span()
+        return
     about = {"onceward.effect_id": effect_id, "onceward.effect_type": route.effect_type.name}
     # An exception's text can hold a credential.
-    return _TRACER.start_as_current_span(
+    with tracer.start_as_current_span(
         f"onceward.{step}", attributes=about, record_exception=False, set_status_on_exception=False
-    )
+    ) as started:
+        context = started.get_span_context()
+        yield (ours := Span(f"{context.trace_id:032x}" if context.is_valid else None))
+        if ours.outcome:
+            started.set_attribute("onceward.outcome", ours.outcome)
 
 
-def trace_id(of: trace.Span) -> str | None:
-    context = of.get_span_context()
-    return trace.format_trace_id(context.trace_id) if context.is_valid else None
+def _tracer() -> "Tracer | None":
+    """A program that traces has imported OpenTelemetry, so it is no dependency of ours."""
+    trace = sys.modules.get("opentelemetry.trace")
+    if trace is None or isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
+        return None
+    tracer: Tracer = trace.get_tracer("onceward")
+    return tracer

@@ -36,7 +36,7 @@ class ConfigError(OncewardError):
 
 
 class WrongLedger(ConfigError):
-    """Another ledger serves the task queue, and this one knows nothing of what that has sent."""
+    """The process must stop: its task queue has another ledger, or the ledger a newer schema."""
 
 
 class LedgerUnavailable(OncewardError):
@@ -48,7 +48,7 @@ class SendsHeld(LedgerUnavailable):
 
 
 class NewerRelease(LedgerUnavailable):
-    """A newer release wrote this effect, so this one leaves it alone."""
+    """The ledger holds something that this release can't read whole."""
 
 
 class UnknownEffect(OncewardError):

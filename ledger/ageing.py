@@ -42,8 +42,8 @@ def copy(database: Database, first: int, last: int) -> None:
             destination, state, attention, created_at, witness, witness_at, record)
         SELECT twin.number, twin.id, version, effect_type, scope, destination, state, attention,
             created_at, witness, witness_at, {renamed("record")} FROM {twins} ORDER BY twin.n""",
-        f"""INSERT INTO onceward_events (effect, version, at, state, format, body)
-        SELECT twin.number, e.version, e.at, e.state, e.format, {renamed("e.body")}
+        f"""INSERT INTO onceward_events (effect, version, at, state, body)
+        SELECT twin.number, e.version, e.at, e.state, {renamed("e.body")}
         FROM {twins} JOIN onceward_events e ON e.effect = twin.model ORDER BY 1, 2""",
         f"""INSERT INTO onceward_payloads (effect, digest, body)
         SELECT twin.number, p.digest, {renamed("p.body")}

@@ -2,14 +2,15 @@
 
 from collections.abc import Collection, Sequence
 
+import sqlmodel
 from sqlalchemy import Connection, bindparam, delete, select, text
+from sqlmodel import col
 
 from onceward.core.model.record import Record
 from onceward.core.model.states import OPEN, Attention
 from onceward.ledger import rows, tables
 from onceward.ledger.database import Database
-
-_effect, _waiter = tables.effects.c, tables.waiters.c
+from onceward.ledger.tables import EffectRow, JobRow, WaiterRow
 
 RECONCILER = "reconciler"
 
@@ -17,10 +18,12 @@ RECONCILER = "reconciler"
 _DUE = (
     select(*rows.RECORD_COLUMNS)
     # The concatenation keeps the planner off the index on type, which may match every row.
-    .where((_effect.effect_type + "").in_(bindparam("types")), _effect.visit_at <= bindparam("now"))
-    .order_by(_effect.visit_at)
+    .where(
+        (col(EffectRow.effect_type) + "").in_(bindparam("types")),
+        col(EffectRow.visit_at) <= bindparam("now"),
+    )
+    .order_by(col(EffectRow.visit_at))
     .limit(bindparam("most"))
-    .offset(bindparam("skip"))
 )
 # Whether a waiter has what it waits for.
 _ANSWERED = f"""(
@@ -28,26 +31,23 @@ _ANSWERED = f"""(
     AND coalesce(attention, '') <> '{Attention.RESULT}'
 ) NOT IN ({", ".join(f"'{state}'" for state in OPEN)})"""
 _MOVING = "ON CONFLICT (name) DO UPDATE SET at = excluded.at"
-_WAITERS = select(tables.waiters).where(_waiter.effect_id.in_(bindparam("ids")))
+_WAITERS = select(WaiterRow).where(col(WaiterRow.effect_id).in_(bindparam("ids")))
 
 
-def due(
-    connection: Connection, types: Collection[str], now: float, skip: int, limit: int
-) -> list[Record | None]:
-    """None stands for a newer release's record."""
-    found = connection.execute(_DUE, {"types": [*types], "now": now, "skip": skip, "most": limit})
+def due(connection: Connection, types: Collection[str], now: float, limit: int) -> list[Record]:
+    found = connection.execute(_DUE, {"types": [*types], "now": now, "most": limit})
     return list(rows.records(connection, found.all()).values())
 
 
 def anything_due(connection: Connection, types: Collection[str], now: float) -> bool:
     forgotten = f"SELECT 1 FROM onceward_waiters WHERE asleep AND {_ANSWERED} LIMIT 1"
-    return bool(due(connection, types, now, 0, 1) or connection.scalar(text(forgotten)))
+    return bool(due(connection, types, now, 1) or connection.scalar(text(forgotten)))
 
 
 def mark(database: Database, name: str, at: float | None = None) -> None:
     with database.writing() as (connection, now):
         now = now if at is None else at
-        database.insert(connection, tables.marks, [{"name": name, "at": now}], _MOVING)
+        database.insert(connection, JobRow, [{"name": name, "at": now}], _MOVING)
 
 
 def take_turn(database: Database, name: str, every: float) -> bool:
@@ -55,12 +55,12 @@ def take_turn(database: Database, name: str, every: float) -> bool:
     with database.writing([f"turn:{name}"]) as (connection, now):
         if abs(now - marks(connection).get(name, 0)) < every:
             return False
-        database.insert(connection, tables.marks, [{"name": name, "at": now}], _MOVING)
+        database.insert(connection, JobRow, [{"name": name, "at": now}], _MOVING)
         return True
 
 
 def marks(connection: Connection) -> dict[str, float]:
-    return {row.name: row.at for row in connection.execute(select(tables.marks))}
+    return {job.name: job.at for job in tables.load(connection, sqlmodel.select(JobRow))}
 
 
 _DISMISS_SETTLED = f"DELETE FROM onceward_waiters WHERE {_ANSWERED} RETURNING workflow_id, asleep"
@@ -77,7 +77,7 @@ def enlist(database: Database, effect_ids: Sequence[str], workflow_id: str, asle
         "WHERE excluded.asleep AND NOT onceward_waiters.asleep RETURNING effect_id"
     )
     with database.writing([f"waiter:{workflow_id}"]) as (connection, _):
-        return bool(database.insert(connection, tables.waiters, new, suffix))
+        return bool(database.insert(connection, WaiterRow, new, suffix))
 
 
 def workflows_of(connection: Connection, effect_ids: Sequence[str]) -> dict[str, list[str]]:
@@ -89,20 +89,10 @@ def workflows_of(connection: Connection, effect_ids: Sequence[str]) -> dict[str,
 
 def sleepers(connection: Connection, effect_ids: Sequence[str] | None) -> list[str]:
     """The workflows asleep on these effects, or on any."""
-    query = select(_waiter.workflow_id).where(_waiter.asleep).distinct()
+    query = select(col(WaiterRow.workflow_id)).where(col(WaiterRow.asleep)).distinct()
     if effect_ids is not None:
-        query = query.where(_waiter.effect_id.in_(effect_ids))
+        query = query.where(col(WaiterRow.effect_id).in_(effect_ids))
     return list(connection.scalars(query))
-
-
-def outlast_upgrade(connection: Connection, now: float) -> bool:
-    """Whether a workflow that a process of format 1 ran may still have a task waiting."""
-    upgraded = marks(connection).get("upgraded")
-    if upgraded is None:
-        return False
-    older = select(_waiter.effect_id).join(tables.effects, _effect.effect_id == _waiter.effect_id)
-    waiting = connection.scalar(older.where(_effect.created_at < upgraded).limit(1))
-    return now < upgraded + 86400 or waiting is not None
 
 
 def dismiss_settled(database: Database) -> set[str]:
@@ -114,4 +104,4 @@ def dismiss_settled(database: Database) -> set[str]:
 
 def dismiss(database: Database, workflow_ids: Sequence[str]) -> None:
     with database.writing() as (connection, _):
-        connection.execute(delete(tables.waiters).where(_waiter.workflow_id.in_(workflow_ids)))
+        connection.execute(delete(WaiterRow).where(col(WaiterRow.workflow_id).in_(workflow_ids)))

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from sqlalchemy import Connection, delete, update
+from sqlmodel import col
 
 from onceward.core.errors import SendsHeld
 from onceward.core.model import events, lookalikes
@@ -15,14 +16,14 @@ from onceward.core.model.fold import apply
 from onceward.core.model.record import Record, Source
 from onceward.core.model.states import OPEN, Hold
 from onceward.core.model.stored import FORMAT
-from onceward.core.protocol import objects, reversal
+from onceward.core.protocol import reversal
 from onceward.core.protocol.draft import Draft
 from onceward.core.protocol.moves import Claim, Told
-from onceward.core.values import MAX_NAME
-from onceward.ledger import rows, stubs, tables, witnesses
+from onceward.ledger import keys, rows, stubs, witnesses
 from onceward.ledger.database import Database
 from onceward.ledger.marks import KnownMarks
 from onceward.ledger.shared import Needs, Shared, Work
+from onceward.ledger.tables import EffectRow, EventRow, KeyRow, PayloadRow, TombstoneRow
 
 # An owner normally acts within this time, so the reconciler need not look sooner.
 RECONCILER_GRACE = 2.0
@@ -39,7 +40,7 @@ _UPSERT = """
 """
 # The last row gives the next number, if the highest is a stub's: SQLite would use that again.
 _STUBS = f"""
-    SELECT {", ".join(column.name for column in stubs.COLUMNS)} FROM onceward_stubs
+    SELECT {", ".join(stubs.COLUMN_NAMES)} FROM onceward_stubs
     WHERE short {{wanted}} UNION ALL SELECT (
         SELECT max(number) + 1 FROM onceward_stubs
         WHERE number > (SELECT coalesce(max(number), 0) FROM onceward_effects)
@@ -121,14 +122,10 @@ class Batch:
         }:
             raise Linked(more)
         self._read_payloads()
-        work: list[Work] = [
-            (self._effects[id_].record, _PLAIN, None) for id_ in linked if id_ in self._effects
-        ]
-        work += [
-            (effect.record, write.needs, effect.payload)
-            for write in writes
-            if (effect := self._effects.get(write.effect_id))
-        ]
+        work: list[Work] = [(self._effects[id_].record, _PLAIN, None) for id_ in linked]
+        for write in writes:
+            effect = self._effects[write.effect_id]
+            work.append((effect.record, write.needs, effect.payload))
         self.shared = Shared(database, connection, now, known, work)
 
     def run(self) -> list[Any]:
@@ -144,32 +141,26 @@ class Batch:
         return [(each.record, each.entries) for each in self._effects.values() if each.entries]
 
     def _read_effects(self, linked: Collection[str]) -> dict[str, _Effect]:
-        """Those that a newer release wrote are left out."""
         ids = list(dict.fromkeys([*(write.effect_id for write in self._writes), *linked]))
         query = "SELECT number, effect_id, record FROM onceward_effects WHERE effect_id {wanted}"
         found = {row[1]: row for row in self._database.select(self._connection, query, ids)}
         stored = rows.records(self._connection, found.values())
         effects = {
-            id_: _Effect(record, found.get(id_))
-            for id_ in ids
-            if (record := stored[id_] if id_ in stored else Record.blank(id_))
+            id_: _Effect(stored.get(id_) or Record.blank(id_), found.get(id_)) for id_ in ids
         }
         if unseen := {id_ for id_ in ids if id_ not in found and stubs.is_id(id_)}:
             listed = self._database.select(self._connection, _STUBS, [*map(stubs.short, unseen)])
             self._next_number = listed.pop([row[1] for row in listed].index(None))[0]
             for id_, row in stubs.named(listed, unseen).items():
-                if read := stubs.read(row):
-                    effects[id_] = _Effect(read[0], stub=(row, read[1]))
-                else:
-                    del effects[id_]
+                record, entry = stubs.read(row)
+                effects[id_] = _Effect(record, stub=(row, entry))
         return effects
 
     def _read_payloads(self) -> None:
         wanted = {
             effect.row[0]: effect
             for write in self._writes
-            if (effect := self._effects.get(write.effect_id))
-            and effect.row
+            if (effect := self._effects[write.effect_id]).row
             and (write.needs.fields or effect.record.proof)
         }
         if wanted:
@@ -179,8 +170,7 @@ class Batch:
                 wanted[number].stored_payloads.add(digest)
 
     def _run(self, write: Write) -> Any:
-        if (effect := self._effects.get(write.effect_id)) is None:
-            return rows.newer(write.effect_id)
+        effect = self._effects[write.effect_id]
         draft = Draft(effect.record, self._now, self.shared.standing, effect.payloads)
         before = effect.record.state
         try:
@@ -216,7 +206,7 @@ class Batch:
             elif reusing and self._next_number and not effect.row:
                 row["number"], self._next_number = self._next_number, None
         if back:
-            self._connection.execute(delete(tables.stubs).where(tables.stubs.c.number.in_(back)))
+            self._connection.execute(delete(TombstoneRow).where(col(TombstoneRow.number).in_(back)))
         return [row for row in new if "number" in row]
 
     def _store(self, changed: list[_Effect]) -> None:
@@ -225,10 +215,10 @@ class Batch:
         numbered = self._numbered(changed, new)
         numbers: dict[str, int] = {}
         for some in (numbered, [row for row in new if "number" not in row]):
-            numbers |= database.insert(connection, tables.effects, some, _UPSERT) if some else []
+            numbers |= database.insert(connection, EffectRow, some, _UPSERT) if some else []
         if len(numbers) != len(changed):
             raise RuntimeError("an effect changed while it was locked")
-        history, payloads, keys, erased = [], [], [], []
+        history, payloads, key_rows, erased = [], [], [], []
         for effect in changed:
             number = numbers[effect.record.effect_id]
             first = [effect.stub[1]] if effect.stub else []
@@ -238,22 +228,23 @@ class Batch:
                 for digest, body in effect.payloads.items()
                 if digest not in effect.stored_payloads
             ]
-            keys += [{"value": value, "effect": number} for value in _search_keys(effect)]
+            found_by = keys.of(effect.record, effect.entries, first=not effect.row)
+            key_rows += [{"value": value, "effect": number} for value in found_by]
             if effect.row and any(isinstance(e.event, events.Named) for e in effect.entries):
                 # Not in the upsert, which would then rewrite this index at every change.
-                row = update(tables.effects).where(tables.effects.c.number == number)
+                row = update(EffectRow).where(col(EffectRow.number) == number)
                 connection.execute(row.values(destination=effect.record.destination))
             if effect.record.erased and not effect.record.given_result:
                 erased.append(number)
         for table, new, suffix in (
-            (tables.events, history, ""),
-            (tables.payloads, payloads, "ON CONFLICT DO NOTHING"),
-            (tables.keys, keys, "ON CONFLICT DO NOTHING"),
+            (EventRow, history, ""),
+            (PayloadRow, payloads, "ON CONFLICT DO NOTHING"),
+            (KeyRow, key_rows, "ON CONFLICT DO NOTHING"),
         ):
             for start in range(0, len(new), 2000):  # SQLite limits a statement's parameters.
                 database.insert(connection, table, new[start : start + 2000], suffix)
         if erased:
-            connection.execute(delete(tables.payloads).where(tables.payloads.c.effect.in_(erased)))
+            connection.execute(delete(PayloadRow).where(col(PayloadRow.effect).in_(erased)))
 
 
 def _effect_row(effect: _Effect, now: float) -> dict[str, Any]:
@@ -291,22 +282,4 @@ def _event_row(number: int, entry: Entry) -> dict[str, Any]:
         "at": entry.at,
         "state": entry.state and entry.state.value,
         "body": rows.encode(entry.event),
-        "format": FORMAT,
     }
-
-
-def _search_keys(effect: _Effect) -> set[str]:
-    record = effect.record
-    keys = set() if effect.row else set(record.subject.identity.values())
-    keys.update(record.stamps.values())
-    # One that waits as a look-alike is found by none, so a flood of spellings makes no long list.
-    if not record.resembles and (not effect.row or record.distinct):
-        keys.add(lookalikes.key_of(record.subject))
-    for entry in effect.entries:
-        if (caller := getattr(entry.event, "caller", None)) and caller.workflow_id:
-            keys.add(tables.WORKFLOW + caller.workflow_id)
-        if isinstance(entry.event, events.Claimed) and entry.at > record.created_at + tables.LATE:
-            keys.add(tables.claimed(entry.at))
-    if found := objects.found_as(record):
-        keys.add(tables.FOUND + found[:MAX_NAME])
-    return keys.union(id_[:MAX_NAME] for id_ in record.object_ids)

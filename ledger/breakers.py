@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import TypeAlias
 
 import msgspec
-from sqlalchemy import Connection, delete
+from sqlalchemy import Connection
 
 from onceward.core.model.breakers import Breaker, Tripped
 from onceward.core.model.callers import Signature
 from onceward.core.model.controls import Control, Order, Target
-from onceward.ledger import controls, facts, tables
+from onceward.ledger import controls, facts
 from onceward.ledger.database import Database
 
 PREFIX = "breaker "
@@ -31,7 +31,7 @@ def store(connection: Connection, database: Database, destination: str, known: B
     if kept:
         facts.put(connection, database, name, msgspec.json.encode(kept).decode())
     else:
-        connection.execute(delete(tables.facts).where(tables.facts.c.name == name))
+        facts.remove(connection, name)
 
 
 def tripped(connection: Connection) -> Breakers:

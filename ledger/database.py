@@ -7,17 +7,19 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from filelock import FileLock
-from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, make_url
+from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError
 from sqlalchemy.schema import CreateSchema
 
-from onceward.core.errors import ConfigError
+from onceward.core.errors import ConfigError, needs_extra
 from onceward.ledger import mounts
+from onceward.ledger.tables import Table
 
 Rows = Sequence[dict[str, Any]]
 Found = list[tuple[Any, ...]]
@@ -63,7 +65,9 @@ class Database(ABC):
     def now(self, connection: Connection) -> float: ...
 
     @abstractmethod
-    def insert(self, connection: Connection, table: Table, rows: Rows, suffix: str = "") -> Found:
+    def insert(
+        self, connection: Connection, table: type[Table], rows: Rows, suffix: str = ""
+    ) -> Found:
         """Write many rows in one statement."""
 
     @abstractmethod
@@ -158,12 +162,14 @@ class SQLite(Database):
     def now(self, connection: Connection) -> float:
         return self._clock()
 
-    def insert(self, connection: Connection, table: Table, rows: Rows, suffix: str = "") -> Found:
+    def insert(
+        self, connection: Connection, table: type[Table], rows: Rows, suffix: str = ""
+    ) -> Found:
         # Not executemany: that gives up the GIL for each row, and waits to get it back each time.
         marks = ",".join([f"({','.join('?' * len(rows[0]))})"] * len(rows))
         return self.execute(
             connection,
-            f"INSERT INTO {table.name} ({','.join(rows[0])}) VALUES {marks} {suffix}",
+            f"INSERT INTO {table.__tablename__} ({','.join(rows[0])}) VALUES {marks} {suffix}",
             *[value for row in rows for value in row.values()],
         )
 
@@ -219,6 +225,8 @@ class PostgreSQL(Database):
         # Once a ledger is found it is kept to, whatever other may appear.
         self._located = schema is not None
         patience = {"connect_timeout": "5", "tcp_user_timeout": "15000", "keepalives_idle": "10"}
+        with needs_extra("postgres"):
+            import_module("psycopg")
         self.engine = create_engine(
             url.set(drivername="postgresql+psycopg", query={**patience, **url.query}),
             hide_parameters=True,
@@ -315,12 +323,14 @@ class PostgreSQL(Database):
         now: float = connection.exec_driver_sql(f"SELECT {self._CLOCK}").scalar_one()
         return now
 
-    def insert(self, connection: Connection, table: Table, rows: Rows, suffix: str = "") -> Found:
+    def insert(
+        self, connection: Connection, table: type[Table], rows: Rows, suffix: str = ""
+    ) -> Found:
         columns = ",".join(rows[0])
         return self.execute(
             connection,
-            f"INSERT INTO {table.name} ({columns}) SELECT {columns} "
-            f"FROM json_populate_recordset(NULL::{table.name}, %s::json) {suffix}",
+            f"INSERT INTO {table.__tablename__} ({columns}) SELECT {columns} "
+            f"FROM json_populate_recordset(NULL::{table.__tablename__}, %s::json) {suffix}",
             _json(rows),
         )
 

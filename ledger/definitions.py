@@ -6,12 +6,12 @@ from functools import lru_cache
 from typing import Any
 
 import msgspec
-from sqlalchemy import Connection, delete
+from sqlalchemy import Connection
 
 from onceward.core import values
 from onceward.core.model.effects import EffectType
 from onceward.core.model.limits import Budget
-from onceward.ledger import facts, tables
+from onceward.ledger import facts
 from onceward.ledger.database import Database
 
 PREFIX = "budgets of "
@@ -82,4 +82,4 @@ def store(
     if kept:
         facts.put(connection, database, name, msgspec.json.encode(kept).decode())
     else:
-        connection.execute(delete(tables.facts).where(tables.facts.c.name == name))
+        facts.remove(connection, name)

@@ -6,12 +6,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from sqlalchemy import Connection, delete, select, text
+from sqlmodel import col
 
 from onceward.core.model.states import OPEN, State
-from onceward.ledger import search, tables
+from onceward.ledger import search
 from onceward.ledger.database import Database
+from onceward.ledger.tables import FactRow
 
-_fact = tables.facts.c
 _STARTING = text(
     "SELECT name, value FROM onceward_facts WHERE name LIKE :pattern "
     "ORDER BY value DESC LIMIT :most"
@@ -20,19 +21,18 @@ REPLACING = "ON CONFLICT (name) DO UPDATE SET value = excluded.value"
 
 
 def get(connection: Connection, name: str) -> str | None:
-    found: str | None = connection.scalar(select(_fact.value).where(_fact.name == name))
-    return found
-
-
-def take(connection: Connection, name: str) -> str | None:
     found: str | None = connection.scalar(
-        delete(tables.facts).where(_fact.name == name).returning(_fact.value)
+        select(col(FactRow.value)).where(col(FactRow.name) == name)
     )
     return found
 
 
+def remove(connection: Connection, *names: str) -> None:
+    connection.execute(delete(FactRow).where(col(FactRow.name).in_(names)))
+
+
 def put(connection: Connection, database: Database, name: str, value: str) -> str:
-    database.insert(connection, tables.facts, [{"name": name, "value": value}], REPLACING)
+    database.insert(connection, FactRow, [{"name": name, "value": value}], REPLACING)
     return value
 
 
@@ -51,7 +51,7 @@ def write_and_delete(database: Database, size: int) -> None:
     with database.writing() as (connection, _):
         connection.exec_driver_sql("UPDATE onceward_effects SET version = version WHERE number = 0")
         put(connection, database, name, secrets.token_hex(size // 2))
-        connection.execute(delete(tables.facts).where(_fact.name == name))
+        remove(connection, name)
 
 
 def first_time(database: Database, name: str) -> float:
@@ -64,7 +64,7 @@ def note_guarded(database: Database, activities: Iterable[tuple[str, str]]) -> N
     """By task queue and name."""
     rows = [{"name": f"guarded {queue}\n{name}", "value": ""} for queue, name in sorted(activities)]
     with database.writing() as (connection, _):
-        database.insert(connection, tables.facts, rows, "ON CONFLICT DO NOTHING")
+        database.insert(connection, FactRow, rows, "ON CONFLICT DO NOTHING")
 
 
 def guarded(connection: Connection, task_queue: str, activity: str) -> bool:

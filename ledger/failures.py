@@ -1,9 +1,9 @@
 """The background jobs that keep failing in any process, for `onceward doctor`."""
 
 import msgspec
-from sqlalchemy import Connection, delete
+from sqlalchemy import Connection
 
-from onceward.ledger import facts, tables
+from onceward.ledger import facts
 from onceward.ledger.database import Database
 
 FRESH = 30.0
@@ -23,8 +23,7 @@ class JobFailure(msgspec.Struct, frozen=True):
 def publish(database: Database, process: str, failing: list[JobFailure]) -> None:
     with database.writing([_PREFIX]) as (connection, now):
         stale = [name for name, (at, _) in _reports(connection).items() if at < now - FRESH]
-        gone = tables.facts.c.name.in_([*stale, _PREFIX + process])
-        connection.execute(delete(tables.facts).where(gone))
+        facts.remove(connection, *stale, _PREFIX + process)
         if failing:
             report = msgspec.json.encode((now, failing)).decode()
             facts.put(connection, database, _PREFIX + process, report)

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from sqlalchemy import Connection, select
+from sqlmodel import col
 
 from onceward.core.errors import UnknownEffect
 from onceward.core.model.events import Entry
 from onceward.core.model.fold import fold
 from onceward.core.model.holders import ANYONE, Holder
 from onceward.core.model.record import Record
-from onceward.ledger import rows, search, stubs, tables
-
-_effect, _payload = tables.effects.c, tables.payloads.c
+from onceward.ledger import rows, search, stubs
+from onceward.ledger.tables import EffectRow, PayloadRow
 
 
 @dataclass(frozen=True)
@@ -24,35 +24,34 @@ class History:
     """Fields and results, by digest. Empty once erased."""
 
 
-def histories(connection: Connection, ids: Mapping[int, str]) -> dict[str, History | None]:
-    """By effect id, from row numbers and ids. None stands for one with a newer release's events."""
+def histories(connection: Connection, ids: Mapping[int, str]) -> dict[str, History]:
+    """By effect id, from row numbers and ids."""
     entries = rows.entries(connection, ids)
     payloads: dict[int, dict[str, str]] = {number: {} for number in ids}
-    for row in connection.execute(select(tables.payloads).where(_payload.effect.in_(ids))):
+    for row in connection.execute(select(PayloadRow).where(col(PayloadRow.effect).in_(ids))):
         payloads[row.effect][row.digest] = row.body
     # Folded afresh, so that the record and the events agree even while others write.
     return {
-        ids[number]: None
-        if each is None
-        else History(fold(ids[number], each), each, payloads[number])
+        ids[number]: History(fold(ids[number], each), each, payloads[number])
         for number, each in entries.items()
     }
 
 
 def history(connection: Connection, effect_id: str) -> History | None:
-    number = connection.scalar(select(_effect.number).where(_effect.effect_id == effect_id))
-    found = None if number is None else histories(connection, {number: effect_id})[effect_id]
-    if number is None or (found and not found.entries):  # It may have been pruned meanwhile.
-        if not (row := stubs.of(connection, [effect_id]).get(effect_id)):
-            return None
-        found = _of_stub(row)
-    if found is None:
-        raise rows.newer(effect_id)
-    return found
+    number = connection.scalar(
+        select(col(EffectRow.number)).where(col(EffectRow.effect_id) == effect_id)
+    )
+    if number is not None:
+        found = histories(connection, {number: effect_id})[effect_id]
+        if found.entries:  # Or else it has been pruned meanwhile.
+            return found
+    row = stubs.of(connection, [effect_id]).get(effect_id)
+    return _of_stub(row) if row else None
 
 
-def _of_stub(row: Sequence[Any]) -> History | None:
-    return History(read[0], [read[1]], {}) if (read := stubs.read(row)) else None
+def _of_stub(row: Sequence[Any]) -> History:
+    record, entry = stubs.read(row)
+    return History(record, [entry], {})
 
 
 def page(
@@ -68,7 +67,7 @@ def page(
         if stubs.is_stub(row):
             return f"number {row[0]}", _of_stub(row)
         kept = whole[row[1]]
-        return row[1], history(connection, row[1]) if kept and not kept.entries else kept
+        return row[1], kept if kept.entries else history(connection, row[1])
 
     return {row[0]: read(row) for row in found}
 
@@ -76,8 +75,8 @@ def page(
 def drifted(connection: Connection, limit: int | None) -> tuple[int, list[str]]:
     """How many of the newest effects were checked, and those whose row differs from their fold."""
     checked, wrong = 0, []
-    query = select(*rows.RECORD_COLUMNS, _effect.version, _effect.state)
-    query = page = query.order_by(_effect.number.desc()).limit(500)
+    query = select(*rows.RECORD_COLUMNS, col(EffectRow.version), col(EffectRow.state))
+    query = page = query.order_by(col(EffectRow.number).desc()).limit(500)
     while (limit is None or checked < limit) and (found := connection.execute(page).all()):
         cached = rows.records(connection, (row[:3] for row in found))
         entries = rows.entries(connection, [row.number for row in found])
@@ -85,13 +84,13 @@ def drifted(connection: Connection, limit: int | None) -> tuple[int, list[str]]:
         versions = search.versions(connection, list(cached))
         for row in found:
             record, events = cached[row.effect_id], entries[row.number]
-            if record and events is not None and row.effect_id in versions:
+            if row.effect_id in versions:
                 checked += 1
                 behind = events and events[-1].version > versions.get(row.effect_id, 0)
                 folded = fold(row.effect_id, [it for it in events if it.version <= row.version])
                 if behind or folded != record or folded.state != row.state:
                     wrong.append(row.effect_id)
-        page = query.where(_effect.number < found[-1].number)
+        page = query.where(col(EffectRow.number) < found[-1].number)
     return checked, wrong
 
 
@@ -99,17 +98,17 @@ def resolve(connection: Connection, text: str, within: Holder = ANYONE) -> Histo
     """The one effect that an id, the start of an id, or a reference names."""
     prefix = search.id_prefix(text)
     query, limits = (
-        select(_effect.effect_id).where(search.starting(prefix or "")),
+        select(col(EffectRow.effect_id)).where(search.starting(prefix or "")),
         search.Filter(within=within),
     )
     found = (
         [*connection.scalars(query.where(*search.conditions(limits)).limit(2))] if prefix else []
     )
-    if prefix and stubs.kept(connection) and not (found and len(prefix) >= 32):
+    if prefix and not (found and len(prefix) >= 32):
         query = select(*stubs.COLUMNS).where(
             stubs.starting(prefix), *search.stub_conditions(limits)
         )
-        pruned = filter(None, map(stubs.record, connection.execute(query.limit(9))))
+        pruned = map(stubs.record, connection.execute(query.limit(9)))
         found = [*{*found, *(it.effect_id for it in pruned if it.effect_id.startswith(prefix))}]
     if not found and (stamp := text.strip().lower()):
         matches = search.find(connection, search.Filter(stamp, within=within), limit=2).records

@@ -8,20 +8,20 @@ from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
 import msgspec
-from sqlalchemy import Connection, delete, func, inspect, select
+from sqlalchemy import Connection, delete, func, insert, inspect, select
 from sqlalchemy.orm import Session, scoped_session
+from sqlmodel import col
 
 from onceward.core.errors import ConfigError, InvalidEffect
 from onceward.core.messages import Request
 from onceward.core.model.effects import Intent
 from onceward.core.model.identity import CASELESS
 from onceward.core.model.record import Record
-from onceward.ledger import rows, tables
+from onceward.ledger import rows
 from onceward.ledger.database import Database, schema_seen
+from onceward.ledger.tables import EffectRow, OutboxRow, TypeRow
 
 Transaction: TypeAlias = Connection | Session
-
-_row, _effect = tables.inbox.c, tables.effects.c
 
 
 def schema_of(given: Transaction, named: str | None) -> str | None:
@@ -31,12 +31,12 @@ def schema_of(given: Transaction, named: str | None) -> str | None:
 def bound(given: Transaction, intent: Intent, schema: str | None) -> Record | None:
     """The effect's record, if it has one of this format. Refuses what no worker would take."""
     connection, options = _reach(given, schema)
-    if not inspect(connection).has_table(tables.inbox.name, options["schema_translate_map"][None]):
+    if not inspect(connection).has_table("onceward_inbox", options["schema_translate_map"][None]):
         raise ConfigError(
             "this database has no ledger of this release; start a worker on it, or name its schema"
         )
-    subject, types = intent.subject, tables.types.c
-    query = select(types.identity).where(types.name == subject.effect_type)
+    subject = intent.subject
+    query = select(col(TypeRow.identity)).where(col(TypeRow.name) == subject.effect_type)
     identity = connection.execute(query, execution_options=options).scalar()
     if identity is None or sorted(subject.identity) != [
         it.removesuffix(CASELESS) for it in json.loads(identity)
@@ -44,14 +44,14 @@ def bound(given: Transaction, intent: Intent, schema: str | None) -> Record | No
         raise InvalidEffect(
             "type", f"no worker has declared {subject.effect_type} with this identity"
         )
-    query = select(_effect.record).where(_effect.effect_id == subject.effect_id)
+    query = select(col(EffectRow.record)).where(col(EffectRow.effect_id) == subject.effect_id)
     return rows.current(connection.execute(query, execution_options=options).scalar() or "{}")
 
 
 def put(given: Transaction, request: Request, schema: str | None) -> None:
     connection, options = _reach(given, schema)
     row = {"effect_type": request.effect_type, "request": msgspec.json.encode(request).decode()}
-    connection.execute(tables.inbox.insert().values(row), execution_options=options)
+    connection.execute(insert(OutboxRow).values(row), execution_options=options)
 
 
 def _reach(given: Transaction, schema: str | None) -> tuple[Connection, dict[str, Any]]:
@@ -67,18 +67,24 @@ def waiting(
     connection: Connection, types: Collection[str], after: int, limit: int
 ) -> dict[int, str]:
     """Each row's text, by its number."""
-    query = select(_row.number, _row.request).where(
-        _row.number > after, _row.effect_type.in_(types)
+    query = select(col(OutboxRow.number), col(OutboxRow.request)).where(
+        col(OutboxRow.number) > after, col(OutboxRow.effect_type).in_(types)
     )
-    return {row[0]: row[1] for row in connection.execute(query.order_by(_row.number).limit(limit))}
+    return {
+        row[0]: row[1]
+        for row in connection.execute(query.order_by(col(OutboxRow.number)).limit(limit))
+    }
 
 
 def count(connection: Connection) -> int:
-    return connection.execute(select(func.count()).select_from(tables.inbox)).scalar_one()
+    return connection.execute(select(func.count()).select_from(OutboxRow)).scalar_one()
 
 
 def remove(database: Database, taken: Mapping[int, str]) -> None:
     with database.writing() as (connection, _):
         # By its text too: SQLite gives the number of a removed row to the next.
-        same = _row.number.in_(list(taken)), _row.request.in_(list(taken.values()))
-        connection.execute(delete(tables.inbox).where(*same))
+        same = (
+            col(OutboxRow.number).in_(list(taken)),
+            col(OutboxRow.request).in_(list(taken.values())),
+        )
+        connection.execute(delete(OutboxRow).where(*same))

@@ -13,7 +13,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError, SQLAlchemyError
 
-from onceward.core.errors import LedgerUnavailable
+from onceward.core.errors import LedgerUnavailable, NewerRelease
 from onceward.core.model.effects import EffectType
 from onceward.core.model.events import Entry
 from onceward.core.model.record import Record
@@ -85,16 +85,10 @@ class Ledger:
 
     @asynccontextmanager
     async def existing(self, *, upgrade: bool = True) -> AsyncIterator[Self]:
-        """For commands, to which a wrong address must not look like an empty ledger.
-
-        One that only reads does not upgrade, which would stop older workers that still use it.
-        """
+        """For commands, to which a wrong address must not look like an empty ledger."""
         try:
             await self.run(schema.require)
-            if upgrade:
-                await self.open()
-                await self.run(schema.require)
-            yield self
+            yield await self.open()
         finally:
             await self.close()
 
@@ -223,6 +217,8 @@ class Ledger:
             return self._unavailable(error)
 
     def _unavailable(self, error: Exception) -> LedgerUnavailable:
+        if isinstance(error, NewerRelease):
+            return error
         self._suspect = True
         cause = error.orig if isinstance(error, DBAPIError) else error
         reason = next(iter(str(cause).splitlines()), type(cause).__name__)

@@ -8,6 +8,7 @@ from typing import TypeAlias
 import msgspec
 from msgspec.structs import replace
 from sqlalchemy import Connection, select
+from sqlmodel import col
 
 from onceward.core import values
 from onceward.core.model import lookalikes
@@ -15,8 +16,9 @@ from onceward.core.model.effects import Intent
 from onceward.core.model.lookalikes import Alias
 from onceward.core.model.record import Record
 from onceward.core.model.states import OPEN
-from onceward.ledger import facts, search, tables
+from onceward.ledger import facts, search
 from onceward.ledger.database import Database
+from onceward.ledger.tables import EffectRow
 
 Candidates: TypeAlias = dict[str, Record]
 _KEYED = "SELECT value, effect FROM onceward_keys WHERE value {wanted}"
@@ -113,16 +115,20 @@ def stranded(connection: Connection) -> list[str]:
 
     if not (retired := types_in("aliases ") - types_in("names ")):
         return []
-    row = tables.effects.c
-    open_ = row.state.in_([state.value for state in OPEN])
+    open_ = col(EffectRow.state).in_([state.value for state in OPEN])
     return [
-        *connection.scalars(select(row.effect_id).where(open_, (row.effect_type + "").in_(retired)))
+        *connection.scalars(
+            select(col(EffectRow.effect_id)).where(
+                open_, (col(EffectRow.effect_type) + "").in_(retired)
+            )
+        )
     ]
 
 
 def _before_upgrade(connection: Connection, place: str, now: Collection[Alias]) -> set[Alias]:
     """Format 2 noted no queues, so what the migration found goes to the first that asks."""
-    found = _decoded(facts.take(connection, f"names \n{place}"))
+    found = _decoded(facts.get(connection, f"names \n{place}"))
+    facts.remove(connection, f"names \n{place}")
     varying = {it.effect_type for it in now if it.scope is None}
     before = {replace(it, scope=None) if it.effect_type in varying else it for it in found}
     # One that was declared then is not new, although it has no effect yet.

@@ -8,8 +8,9 @@ from sqlalchemy import Connection, bindparam, delete
 from onceward.core.errors import SendsHeld
 from onceward.core.protocol import marks
 from onceward.core.protocol.marks import FLOOR, MARK, USED, Marks
-from onceward.ledger import facts, tables
+from onceward.ledger import facts
 from onceward.ledger.database import Database
+from onceward.ledger.tables import FactRow
 
 
 class KnownMarks:
@@ -70,8 +71,5 @@ def trim(database: Database) -> None:
             floor = max(found.get(FLOOR, 0), *old.values())
             facts.put(connection, database, FLOOR, repr(floor))
             # By value too, since its process may be moving it at this moment.
-            row = tables.facts.c
-            same = delete(tables.facts).where(
-                row.name == bindparam("n"), row.value == bindparam("v")
-            )
+            same = delete(FactRow).filter_by(name=bindparam("n"), value=bindparam("v"))
             connection.execute(same, [{"n": name, "v": repr(at)} for name, at in old.items()])

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 
 from sqlalchemy import Connection, func, or_, select
+from sqlmodel import col
 
 from onceward.core.model.events import Entry
 from onceward.core.model.states import IN_DOUBT, Attention, State
-from onceward.ledger import rows, search, tables
+from onceward.ledger import rows, search
 from onceward.ledger.search import Filter
+from onceward.ledger.tables import EffectRow, EventRow, TombstoneRow
 
-_effect, _event = tables.effects.c, tables.events.c
 _ERRORS = ("ambiguous", "rejected", "not_sent", "INDETERMINATE")
 # Errors are looked for among this many of the newest effects in each state.
 _RECENT = 50
@@ -31,8 +32,10 @@ class Overview:
 
 
 def attention(connection: Connection) -> dict[Attention, int]:
-    needed = select(_effect.attention, func.count()).where(_effect.attention.is_not(None))
-    counts = dict(connection.execute(needed.group_by(_effect.attention)).all())
+    needed = select(col(EffectRow.attention), func.count()).where(
+        col(EffectRow.attention).is_not(None)
+    )
+    counts = dict(connection.execute(needed.group_by(col(EffectRow.attention))).all())
     return {why: counts[why] for why in Attention if why in counts}
 
 
@@ -49,9 +52,9 @@ def _states(connection: Connection) -> dict[State, int]:
     if connection.dialect.name != "sqlite":
         return {state: count(state) for state in State}
     # SQLite numbers its rows without gaps, so the largest group need not be counted.
-    highest = (select(func.max(table.c.number)) for table in (tables.effects, tables.stubs))
+    highest = (select(func.max(table.number)) for table in (EffectRow, TombstoneRow))
     total = max(connection.scalar(each) or 0 for each in highest)
-    stateless = connection.scalar(select(func.count()).where(_effect.state.is_(None))) or 0
+    stateless = connection.scalar(select(func.count()).where(col(EffectRow.state).is_(None))) or 0
     others = {state: count(state) for state in State if state is not State.SETTLED_COMMITTED}
     committed = max(total - stateless - sum(others.values()), 0)
     return {
@@ -60,18 +63,22 @@ def _states(connection: Connection) -> dict[State, int]:
 
 
 def _troubles(connection: Connection) -> dict[str, list[Trouble]]:
-    newest = select(_effect.number, _effect.effect_id, _effect.destination)
-    newest = newest.order_by(_effect.number.desc()).limit(_RECENT)
+    newest = select(col(EffectRow.number), col(EffectRow.effect_id), col(EffectRow.destination))
+    newest = newest.order_by(col(EffectRow.number).desc()).limit(_RECENT)
     recent = {
         row.number: row
         for state in State
-        for row in connection.execute(newest.where(_effect.state == state.value))
+        for row in connection.execute(newest.where(col(EffectRow.state) == state.value))
     }
-    failed = or_(*(_event.body.contains(f'"type":"{kind}"', autoescape=True) for kind in _ERRORS))
-    query = select(*rows.EVENT_COLUMNS).where(_event.effect.in_(recent), failed)
+    failed = or_(
+        *(col(EventRow.body).contains(f'"type":"{kind}"', autoescape=True) for kind in _ERRORS)
+    )
+    query = select(*rows.EVENT_COLUMNS).where(col(EventRow.effect).in_(recent), failed)
     found: dict[str, list[Trouble]] = {}
-    for number, *row in connection.execute(query.order_by(_event.at.desc()).limit(500)):
+    for number, version, at, state, body in connection.execute(
+        query.order_by(col(EventRow.at).desc()).limit(500)
+    ):
         listed = found.setdefault(recent[number].destination, [])
-        if len(listed) < 3 and (entry := rows.entry(*row)):
-            listed.append(Trouble(recent[number].effect_id, entry))
+        if len(listed) < 3:
+            listed.append(Trouble(recent[number].effect_id, rows.entry(version, at, state, body)))
     return found

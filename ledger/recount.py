@@ -12,20 +12,20 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 from sqlalchemy import Connection, select, tuple_
+from sqlmodel import col
 
 from onceward.core import values
 from onceward.core.model.effects import EffectType
 from onceward.core.model.record import Fate, Record
-from onceward.ledger import definitions, rows, spending, stubs, tables
+from onceward.ledger import definitions, keys, rows, spending, stubs
 from onceward.ledger.database import Database
 from onceward.ledger.definitions import Cursor, Definition
 from onceward.ledger.spending import Spend, Spending
+from onceward.ledger.tables import EffectRow, KeyRow, PayloadRow, SpendRow, TombstoneRow
 
 log = logging.getLogger("onceward.ledger")
 
 PAGE = 200
-_effect, _stub, _key = tables.effects.c, tables.stubs.c, tables.keys.c
-_payload, _spend = tables.payloads.c, tables.spends.c
 
 
 class _Sent(NamedTuple):
@@ -81,7 +81,9 @@ def _step(database: Database, effect_type: str, ours: Definition) -> bool:
         page, following = _page(
             connection, effect_type, database.now(connection) - ours.per, cursor
         )
-        ids = connection.scalars(select(_effect.effect_id).where(_effect.number.in_(page))).all()
+        ids = connection.scalars(
+            select(col(EffectRow.effect_id)).where(col(EffectRow.number).in_(page))
+        ).all()
     with database.writing([definitions.PREFIX + effect_type, *ids]) as (connection, now):
         if cursor_in(kept := definitions.read(connection, effect_type)) == cursor:
             sent = [it for it in _sent(connection, effect_type, page) if it.at + ours.per > now]
@@ -99,47 +101,54 @@ def _page(
     First come the recent effects, then the recent stubs, then older ones that were claimed late.
     """
     if cursor.source < 2:
-        table = (_effect, _stub)[cursor.source]
-        query = select(table.number, table.created_at).where(table.number < cursor.number)
-        if table is _effect:
-            query = query.where(table.effect_type == effect_type)
-        listed = connection.execute(query.order_by(table.number.desc()).limit(PAGE)).all()
+        table = EffectRow if cursor.source == 0 else TombstoneRow
+        query = select(col(table.number), col(table.created_at)).where(
+            col(table.number) < cursor.number
+        )
+        if table is EffectRow:
+            query = query.where(col(table.effect_type) == effect_type)
+        listed = connection.execute(query.order_by(col(table.number).desc()).limit(PAGE)).all()
         # Numbers are only nearly in order of age, so it takes a whole page to end the search.
-        page = {number: at for number, at in listed if at > start - tables.LATE}
+        page = {number: at for number, at in listed if at > start - keys.LATE}
         if page and len(listed) == PAGE:
             return page, Cursor(cursor.source, listed[-1].number)
         return page, Cursor(cursor.source + 1)
-    after = (cursor.key, cursor.number) if cursor.key else (tables.claimed(max(start, 0)), 0)
-    late = select(_key.value, _key.effect).where(
-        tuple_(_key.value, _key.effect) > after, _key.value <= tables.claimed(10**12 - 1)
+    after = (cursor.key, cursor.number) if cursor.key else (keys.claimed(max(start, 0)), 0)
+    late = select(col(KeyRow.value), col(KeyRow.effect)).where(
+        tuple_(col(KeyRow.value), col(KeyRow.effect)) > after,
+        col(KeyRow.value) <= keys.claimed(10**12 - 1),
     )
-    found = connection.execute(late.order_by(_key.value, _key.effect).limit(PAGE)).all()
-    times = ((number, value.removeprefix(tables.CLAIMED)) for value, number in found)
+    found = connection.execute(
+        late.order_by(col(KeyRow.value), col(KeyRow.effect)).limit(PAGE)
+    ).all()
+    times = ((number, value.removeprefix(keys.CLAIMED)) for value, number in found)
     following = Cursor(2, found[-1].effect, found[-1].value) if len(found) == PAGE else None
     return {number: float(at) for number, at in times if at.isdecimal()}, following
 
 
 def _sent(connection: Connection, effect_type: str, page: Mapping[int, float]) -> Iterator[_Sent]:
-    query = select(*rows.RECORD_COLUMNS).where(_effect.number.in_(page))
-    whole = connection.execute(query.where(_effect.effect_type + "" == effect_type)).all()
+    query = select(*rows.RECORD_COLUMNS).where(col(EffectRow.number).in_(page))
+    whole = connection.execute(query.where(col(EffectRow.effect_type) + "" == effect_type)).all()
     read = rows.records(connection, whole)
     records = {row.number: read[row.effect_id] for row in whole}
-    pruned = select(*stubs.COLUMNS).where(_stub.number.in_(page), _stub.effect_type == effect_type)
+    pruned = select(*stubs.COLUMNS).where(
+        col(TombstoneRow.number).in_(page), col(TombstoneRow.effect_type) == effect_type
+    )
     records |= {row.number: stubs.record(row) for row in connection.execute(pruned)}
-    stored = select(_payload.effect, _payload.digest, _payload.body)
+    stored = select(col(PayloadRow.effect), col(PayloadRow.digest), col(PayloadRow.body))
     # A result can be of any size, so only fields are read.
-    digests = {it for record in records.values() if record for it in _digests(record).values()}
+    digests = {it for record in records.values() for it in _digests(record).values()}
     payloads = {
         (number, digest): body
         for number, digest, body in connection.execute(
-            stored.where(_payload.effect.in_(records), (_payload.digest + "").in_(digests))
+            stored.where(
+                col(PayloadRow.effect).in_(records), (col(PayloadRow.digest) + "").in_(digests)
+            )
         )
     }
     for number, record in records.items():
-        if record is None:
-            raise rows.newer(f"numbered {number}")
         for reference, at, counts in _claims(record, page[number]):
-            payload = payloads.get((number, _digests(record).get(reference)))
+            payload = payloads.get((number, _digests(record).get(reference, "")))
             yield _Sent(record, reference, at, counts, payload)
 
 
@@ -165,7 +174,9 @@ def _count(
     budget, references = kept.budget, {it.reference for it in sent}
     amounts = defaultdict[str, list[Decimal]](list)
     erased = [it.reference for it in sent if it.payload is None]
-    query = select(_spend.reference, _spend.amount).where(_spend.reference.in_(erased))
+    query = select(col(SpendRow.reference), col(SpendRow.amount)).where(
+        col(SpendRow.reference).in_(erased)
+    )
     for reference, amount in connection.execute(query):
         amounts[reference].append(Decimal(amount))
     spends = {}
@@ -181,9 +192,9 @@ def _count(
                 known = {values.fingerprint(it): it for it in amounts[reference]}
                 fields[budget.sum] = known.get(material[budget.sum])
         spends[key, reference] = Spend(budget.takes(fields), at + kept.per, counts)
-    keys = {key for key, _ in spends}
-    database.lock_more(connection, [spending.PREFIX + key for key in keys])
-    spent = Spending(database, connection, now, keys, references)
+    budget_keys = {key for key, _ in spends}
+    database.lock_more(connection, [spending.PREFIX + key for key in budget_keys])
+    spent = Spending(database, connection, now, budget_keys, references)
     for (key, reference), spend in spends.items():
         spent.add(key, reference, spend)
     spent.store()

@@ -6,16 +6,21 @@ import threading
 from collections.abc import Iterable
 from pathlib import Path
 
-from sqlalchemy import Connection, inspect, select
+from sqlalchemy import Connection, inspect
+from sqlmodel import select
 
-from onceward.core.errors import ConfigError
+from onceward.core.errors import ConfigError, WrongLedger
 from onceward.core.model.effects import EffectType
-from onceward.ledger import tables
+from onceward.ledger import agenda, tables
 from onceward.ledger.database import Database
+from onceward.ledger.tables import TypeRow
 
 log = logging.getLogger("onceward.ledger")
 
-HEAD = "0004"
+_MIGRATIONS = Path(__file__).parent / "migrations"
+HEAD = max(each.name[1:5] for each in _MIGRATIONS.glob("versions/r*.py"))
+# A running worker of any release notes the reconciler's time about twice in this long.
+_IN_USE_WITHIN = 60.0
 # Alembic keeps its context in a module, so a process can migrate only one ledger at a time.
 _ALEMBIC = threading.Lock()
 
@@ -36,12 +41,11 @@ def migrate(database: Database) -> bool:
         from alembic import command
         from alembic.config import Config
 
-        with _ALEMBIC, database.writing(["schema"]) as (connection, now):
+        with _ALEMBIC, database.writing(["schema"]) as (connection, _):
             if is_current(connection, database):
                 return False
-            config = Config(attributes={"connection": connection, "now": now})
-            folder = str(Path(__file__).parent / "migrations")
-            config.set_main_option("script_location", folder.replace("%", "%%"))
+            config = Config(attributes={"connection": connection})
+            config.set_main_option("script_location", str(_MIGRATIONS).replace("%", "%%"))
             if found := revision(connection):
                 log.warning("upgrading the ledger from schema %s to %s", found, HEAD)
             else:
@@ -58,33 +62,42 @@ def exists(database: Database) -> bool:
 
 
 def require(database: Database) -> None:
-    """Refuse an address that holds no ledger, or one from a newer release."""
-    if database.exists():
-        with database.engine.connect() as connection:
-            is_current(connection, database)
-            if found := revision(connection):
-                database.engine.update_execution_options(without_stubs=found == "0001")
-                return
-    raise ConfigError(
-        f"there is no ledger there: {database.label}. Check ONCEWARD_HOME, ONCEWARD_LEDGER, "
-        "ONCEWARD_SCHEMA or --ledger. Only a worker, the service and `onceward init` create one."
-    )
+    """For a command: refuse an address that holds no ledger, and one that it must not migrate."""
+    if not exists(database):
+        raise ConfigError(
+            f"there is no ledger there: {database.label}. Check ONCEWARD_HOME, ONCEWARD_LEDGER, "
+            "ONCEWARD_SCHEMA or --ledger. Only a worker, the service and `onceward init` create "
+            "one."
+        )
+    with database.engine.connect() as connection:
+        if is_current(connection, database):
+            return
+        idle = database.now(connection) - agenda.marks(connection).get(agenda.RECONCILER, 0)
+    if idle < _IN_USE_WITHIN:
+        raise ConfigError(
+            f"workers of an older release have just used the ledger {database.label}, and "
+            "migrating it would stop them. Use their release's command, or stop them and then "
+            "start a new worker, run `onceward init` or wait a minute."
+        )
 
 
 def is_current(connection: Connection, database: Database) -> bool:
-    """False if the schema is behind. One that is ahead is refused."""
-    found = revision(connection)
-    if found is not None and found > HEAD:
-        raise ConfigError(
-            f"the ledger {database.label} has schema {found}, from a newer release; this one "
-            f"knows up to {HEAD}. Upgrade onceward. The ledger was not changed."
-        )
+    """False if the schema is behind."""
+    refuse_newer(found := revision(connection), database)
     return found == HEAD
 
 
+def refuse_newer(found: str | None, database: Database) -> None:
+    if found is not None and found > HEAD:
+        raise WrongLedger(
+            f"the ledger {database.label} has schema {found}, from a newer release; this one "
+            f"knows up to {HEAD}. Upgrade onceward. The ledger was not changed."
+        )
+
+
 def identities(connection: Connection) -> dict[str, tuple[str, ...]]:
-    rows = connection.execute(select(tables.types.c.name, tables.types.c.identity))
-    return {name: tuple(json.loads(identity)) for name, identity in rows}
+    types = tables.load(connection, select(TypeRow))
+    return {each.name: tuple(json.loads(each.identity)) for each in types}
 
 
 def check_identities(connection: Connection, types: Iterable[EffectType]) -> list[EffectType]:
@@ -107,4 +120,4 @@ def register(database: Database, types: Iterable[EffectType]) -> None:
     with database.writing(["types"]) as (connection, _):
         if new := check_identities(connection, types):
             rows = [{"name": each.name, "identity": json.dumps(each.identified_by)} for each in new]
-            database.insert(connection, tables.types, rows)
+            database.insert(connection, TypeRow, rows)

@@ -7,31 +7,19 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any
 
-from sqlalchemy import (
-    ColumnElement,
-    Connection,
-    Row,
-    Table,
-    exists,
-    false,
-    func,
-    or_,
-    select,
-    union,
-)
+from sqlalchemy import ColumnElement, Connection, Row, exists, false, func, or_, select, union
+from sqlalchemy.orm import Mapped
+from sqlmodel import col
 
 from onceward.core import values
 from onceward.core.errors import InvalidEffect
-from onceward.core.model import lookalikes
 from onceward.core.model.holders import ANYONE, Holder
 from onceward.core.model.identity import REFERENCE
 from onceward.core.model.record import Record
 from onceward.core.model.states import OPEN, Attention, State
-from onceward.ledger import rows, stubs, tables
+from onceward.ledger import keys, rows, stubs
+from onceward.ledger.tables import EffectRow, KeyRow, PayloadRow, TombstoneRow
 
-_effect, _key, _payload = tables.effects.c, tables.keys.c, tables.payloads.c
-
-_stub = tables.stubs.c
 NEAR = 10
 # SQLite limits a statement's parameters.
 _AT_ONCE = 2000
@@ -86,9 +74,8 @@ def find(
     oldest_first: bool = False,
 ) -> Page:
     found = matching(connection, wanted, after, limit + 1, oldest_first)
-    read = _read(connection, found[:limit])
     cursor = found[limit - 1].number if len(found) > limit else None
-    return Page(list(filter(None, read)), cursor, read.count(None))
+    return Page(_read(connection, found[:limit]), cursor)
 
 
 def matching(
@@ -100,9 +87,7 @@ def matching(
         (rows.RECORD_COLUMNS, conditions(wanted)),
         (stubs.COLUMNS, stub_conditions(wanted)),
     ):
-        if columns is stubs.COLUMNS and not stubs.kept(connection):
-            break
-        number = columns["number"]
+        number = columns[0]
         query = select(*columns).where(*tests).order_by(number if oldest_first else number.desc())
         if after is not None:
             query = query.where(number > after if oldest_first else number < after)
@@ -116,7 +101,7 @@ def matching(
     return [once[number] for number in sorted(once, reverse=not oldest_first)[:limit]]
 
 
-def _read(connection: Connection, found: Sequence[Sequence[Any]]) -> list[Record | None]:
+def _read(connection: Connection, found: Sequence[Sequence[Any]]) -> list[Record]:
     whole = rows.records(connection, [row for row in found if not stubs.is_stub(row)])
     return [stubs.record(row) if stubs.is_stub(row) else whole[row[1]] for row in found]
 
@@ -126,7 +111,7 @@ def look(
 ) -> Page:
     """`find` for a person, who may have typed only part of an id, or in another case."""
     page = find(connection, wanted, after=after, limit=limit)
-    missed = not (page.records or page.newer) and after is None
+    missed = not page.records and after is None
     return replace(page, near=_near(connection, wanted)) if missed else page
 
 
@@ -138,37 +123,39 @@ def _near(connection: Connection, wanted: Filter) -> list[str]:
     pattern = f"%{'%'.join(words)}%"
     # SQLite folds only the case of ASCII.
     cases = {pattern} if pattern.isascii() else {pattern.lower(), pattern.upper(), pattern.title()}
-    alike: list[ColumnElement[bool]] = [_key.value.ilike(each) for each in {pattern, *cases}]
+    alike: list[ColumnElement[bool]] = [col(KeyRow.value).ilike(each) for each in {pattern, *cases}]
     if len(words) <= 3:  # "order 1005" for 1005.
-        alike.append(_key.value.in_([word for word in words if word.isdecimal()]))
-    ours = (_key.value.startswith(it) for it in (tables.WORKFLOW, tables.OURS, lookalikes.KEY))
-    query = select(_key.value).where(or_(*alike), ~or_(*ours))
+        alike.append(col(KeyRow.value).in_([word for word in words if word.isdecimal()]))
+    ours = (col(KeyRow.value).startswith(it) for it in keys.INTERNAL)
+    query = select(col(KeyRow.value)).where(or_(*alike), ~or_(*ours))
     if others := conditions(rest := replace(wanted, text=None)):
-        whole = exists().where(_effect.number == _key.effect, *others)
-        pruned = exists().where(_stub.number == _key.effect, *stub_conditions(rest))
-        query = query.where(whole | pruned if stubs.kept(connection) else whole)
-    query = query.group_by(_key.value).order_by(func.length(_key.value), _key.value)
+        whole = exists().where(col(EffectRow.number) == col(KeyRow.effect), *others)
+        pruned = exists().where(
+            col(TombstoneRow.number) == col(KeyRow.effect), *stub_conditions(rest)
+        )
+        query = query.where(whole | pruned)
+    query = query.group_by(col(KeyRow.value)).order_by(
+        func.length(col(KeyRow.value)), col(KeyRow.value)
+    )
     return list(connection.scalars(query.limit(NEAR)))
 
 
 def holders(
-    connection: Connection, destination: str, keys: Collection[str]
+    connection: Connection, destination: str, ids: Collection[str]
 ) -> dict[str, list[Record]]:
     """The effects that have the object with each id, or had it until it was reversed."""
     found: dict[str, list[Record]] = {}
-    wanted = list(keys)
-    for table, columns in ((_effect, rows.RECORD_COLUMNS), (_stub, stubs.COLUMNS)):
-        query = select(*columns, _key.value).where(table.number == _key.effect)
-        query = query.where(table.destination + "" == _typed(destination))
+    wanted = list(ids)
+    for table, columns in ((EffectRow, rows.RECORD_COLUMNS), (TombstoneRow, stubs.COLUMNS)):
+        query = select(*columns, col(KeyRow.value)).where(col(table.number) == col(KeyRow.effect))
+        query = query.where(col(table.destination) + "" == _typed(destination))
         for start in range(0, len(wanted), _AT_ONCE):
             listed = connection.execute(
-                query.where(_key.value.in_(wanted[start : start + _AT_ONCE]))
+                query.where(col(KeyRow.value).in_(wanted[start : start + _AT_ONCE]))
             ).all()
             for row, record in zip(
                 listed, _read(connection, [it[:-1] for it in listed]), strict=True
             ):
-                if record is None:
-                    raise rows.newer(f"known as {row.value}")
                 # A reversal takes an id that an operator typed out of the record. Its key stays.
                 others = (*record.subject.identity.values(), *record.stamps.values())
                 if row.value in record.object_ids or row.value not in others:
@@ -179,18 +166,20 @@ def holders(
 def fields(connection: Connection, of: Sequence[Record]) -> dict[str, dict[str, Any]]:
     """By effect id. They are read by digest, so they are those of the versions given."""
     bound = {record.effect_id: record.binding.digest for record in of if record.binding}
-    query = select(_effect.effect_id, _payload.digest, _payload.body)
-    query = query.where(_payload.effect == _effect.number, _effect.effect_id.in_(bound))
+    query = select(col(EffectRow.effect_id), col(PayloadRow.digest), col(PayloadRow.body))
+    query = query.where(
+        col(PayloadRow.effect) == col(EffectRow.number), col(EffectRow.effect_id).in_(bound)
+    )
     stored = connection.execute(query)
     return {id_: values.loads(body) for id_, digest, body in stored if bound[id_] == digest}
 
 
 def records(connection: Connection, effect_ids: Sequence[str]) -> list[Record]:
-    query = select(*rows.RECORD_COLUMNS).where(_effect.effect_id.in_(effect_ids))
+    query = select(*rows.RECORD_COLUMNS).where(col(EffectRow.effect_id).in_(effect_ids))
     found: list[Sequence[Any]] = [*connection.execute(query)]
     if absent := {*effect_ids} - {row[1] for row in found}:
         found += stubs.of(connection, absent).values()
-    return list(filter(None, _read(connection, found)))
+    return _read(connection, found)
 
 
 def numbered(connection: Connection, numbers: Collection[int]) -> dict[int, Record]:
@@ -198,34 +187,38 @@ def numbered(connection: Connection, numbers: Collection[int]) -> dict[int, Reco
     found: dict[int, Record] = {}
     for columns in (rows.RECORD_COLUMNS, stubs.COLUMNS, rows.RECORD_COLUMNS):
         if wanted := [number for number in numbers if number not in found]:
-            listed = connection.execute(select(*columns).where(columns["number"].in_(wanted))).all()
+            listed = connection.execute(select(*columns).where(columns[0].in_(wanted))).all()
             for row, record in zip(listed, _read(connection, listed), strict=True):
-                if record is None:
-                    raise rows.newer(f"number {row.number}")
                 found[row.number] = record
     return found
 
 
 def among(connection: Connection, wanted: Filter, effect_ids: Collection[str]) -> list[str]:
     """Those of the ids that match, oldest first."""
-    query = select(_effect.effect_id, _effect.number).where(_effect.effect_id.in_(effect_ids))
+    query = select(col(EffectRow.effect_id), col(EffectRow.number)).where(
+        col(EffectRow.effect_id).in_(effect_ids)
+    )
     found: dict[str, int] = dict(connection.execute(query.where(*conditions(wanted))).all())
     pruned = {row[0]: id_ for id_, row in stubs.of(connection, {*effect_ids} - {*found}).items()}
     if pruned:
-        fitting = select(_stub.number).where(_stub.number.in_(pruned), *stub_conditions(wanted))
+        fitting = select(col(TombstoneRow.number)).where(
+            col(TombstoneRow.number).in_(pruned), *stub_conditions(wanted)
+        )
         found |= {pruned[number]: number for number in connection.scalars(fitting)}
     return sorted(found, key=found.__getitem__)
 
 
 def versions(connection: Connection, effect_ids: Sequence[str]) -> dict[str, int]:
-    query = select(_effect.effect_id, _effect.version).where(_effect.effect_id.in_(effect_ids))
+    query = select(col(EffectRow.effect_id), col(EffectRow.version)).where(
+        col(EffectRow.effect_id).in_(effect_ids)
+    )
     return {row.effect_id: row.version for row in connection.execute(query)}
 
 
 def count(connection: Connection, wanted: Filter, at_most: int | None = None) -> int:
     both = (
-        select(_effect.number).where(*conditions(wanted)),
-        select(_stub.number).where(*stub_conditions(wanted)),
+        select(col(EffectRow.number)).where(*conditions(wanted)),
+        select(col(TombstoneRow.number)).where(*stub_conditions(wanted)),
     )
     counts = (select(func.count()).select_from(each.limit(at_most).subquery()) for each in both)
     total: int = sum(connection.execute(each).scalar_one() for each in counts)
@@ -241,15 +234,15 @@ def id_prefix(text: str) -> str | None:
 
 
 def starting(prefix: str) -> ColumnElement[bool]:
-    return _effect.effect_id.between(prefix.ljust(64, "0"), prefix.ljust(64, "f"))
+    return col(EffectRow.effect_id).between(prefix.ljust(64, "0"), prefix.ljust(64, "f"))
 
 
 def conditions(wanted: Filter) -> list[ColumnElement[bool]]:
-    equal: list[tuple[ColumnElement[Any], str | None]] = [
-        (_effect.state, wanted.state),
-        (_effect.effect_type, wanted.effect_type),
-        (_effect.scope, wanted.scope),
-        (_effect.destination, wanted.destination),
+    equal: list[tuple[Mapped[Any], str | None]] = [
+        (col(EffectRow.state), wanted.state),
+        (col(EffectRow.effect_type), wanted.effect_type),
+        (col(EffectRow.scope), wanted.scope),
+        (col(EffectRow.destination), wanted.destination),
     ]
     # The planner can't know that nearly every effect is committed, of one type and in one scope.
     # So the narrowest filter leads, and a concatenation keeps the others off their indexes.
@@ -263,47 +256,53 @@ def conditions(wanted: Filter) -> list[ColumnElement[bool]]:
     if wanted.needs_person or wanted.attention:
         # Listed, where "is not null" would let the planner walk the whole table in order.
         kinds = [wanted.attention] if wanted.attention else list(Attention)
-        found.append(_effect.attention.in_([kind.value for kind in kinds]))
-    return found + _common(wanted, tables.effects, starting)
+        found.append(col(EffectRow.attention).in_([kind.value for kind in kinds]))
+    return found + _common(wanted, EffectRow, starting)
 
 
 def stub_conditions(wanted: Filter) -> list[ColumnElement[bool]]:
     """Stubs are kept small, so only their ids and their rare states have an index."""
     if wanted.needs_person or wanted.attention or wanted.state in OPEN:
         return [false()]
-    equal = {
-        "effect_type": wanted.effect_type,
-        "scope": wanted.scope,
-        "destination": wanted.destination,
-    }
-    found = [_stub[name] == _typed(value) for name, value in equal.items() if value]
+    equal = [
+        (col(TombstoneRow.effect_type), wanted.effect_type),
+        (col(TombstoneRow.scope), wanted.scope),
+        (col(TombstoneRow.destination), wanted.destination),
+    ]
+    found = [column == _typed(value) for column, value in equal if value]
     if state := wanted.state:
         found.append(
-            _stub.state.is_(None) if state == State.SETTLED_COMMITTED else _stub.state == str(state)
+            col(TombstoneRow.state).is_(None)
+            if state == State.SETTLED_COMMITTED
+            else col(TombstoneRow.state) == str(state)
         )
-    return found + _common(wanted, tables.stubs, stubs.starting)
+    return found + _common(wanted, TombstoneRow, stubs.starting)
 
 
 def _common(
-    wanted: Filter, table: Table, with_prefix: Callable[[str], ColumnElement[bool]]
+    wanted: Filter,
+    table: type[EffectRow | TombstoneRow],
+    with_prefix: Callable[[str], ColumnElement[bool]],
 ) -> list[ColumnElement[bool]]:
-    found, column = [], table.c
+    found: list[ColumnElement[bool]] = []
     if wanted.within.scopes:
-        found.append(column.scope.regexp_match(wanted.within.pattern))
+        found.append(col(table.scope).regexp_match(wanted.within.pattern))
     if wanted.within.types:
-        found.append((column.effect_type + "").in_(wanted.within.types))
+        found.append((col(table.effect_type) + "").in_(wanted.within.types))
     if wanted.since is not None:
-        found.append(column.created_at >= wanted.since)
+        found.append(col(table.created_at) >= wanted.since)
     if wanted.until is not None:
-        found.append(column.created_at < wanted.until)
+        found.append(col(table.created_at) < wanted.until)
     if wanted.workflow_id:
-        asked = select(_key.effect).where(_key.value == tables.WORKFLOW + wanted.workflow_id)
-        found.append(column.number.in_(asked))
+        asked = select(col(KeyRow.effect)).where(
+            col(KeyRow.value) == keys.WORKFLOW + wanted.workflow_id
+        )
+        found.append(col(table.number).in_(asked))
     if text := _typed(wanted.text or ""):
-        numbers = [select(_key.effect).where(_key.value == text)]
+        numbers = [select(col(KeyRow.effect)).where(col(KeyRow.value) == text)]
         if prefix := id_prefix(text):
-            numbers.append(select(column.number).where(with_prefix(prefix)).correlate(None))
-        found.append(column.number.in_(union(*numbers)))
+            numbers.append(select(col(table.number)).where(with_prefix(prefix)).correlate(None))
+        found.append(col(table.number).in_(union(*numbers)))
     return found
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
 from sqlalchemy import Connection, delete, text
+from sqlmodel import col
 
 from onceward.core.model import events
 from onceward.core.model.breakers import Breaker, Tripped, advice
@@ -23,17 +24,25 @@ from onceward.ledger import (
     definitions,
     facts,
     lookalikes,
+    schema,
     search,
     spending,
-    tables,
 )
 from onceward.ledger.database import Database
+from onceward.ledger.keys import FOUND
 from onceward.ledger.marks import KnownMarks
 from onceward.ledger.spending import Spending
+from onceward.ledger.tables import FactRow, SendRow
 
 _RECENT = text(
     "SELECT count(*), min(at) FROM onceward_sends WHERE effect_type = :type AND at > :start"
 )
+# The schema's version comes along, so that checking it in every commit costs no statement.
+_SCHEMA = "schema"
+_FACTS = f"""
+    SELECT name, value FROM onceward_facts WHERE name {{wanted}}
+    UNION ALL SELECT '{_SCHEMA}', version_num FROM onceward_version
+"""
 _KEYS = "SELECT value FROM onceward_keys WHERE value {wanted}"
 SELF_DECLARED = Signature(
     "onceward",
@@ -111,6 +120,7 @@ class Shared:
         aliases = {name for intent in opening for name in lookalikes.alias_facts(intent)}
         names = [*places, *aliases, *(definitions.PREFIX + it for it in types)]
         held = self._facts([*names, FLOOR, *(name for name in known if name.startswith(MARK))])
+        schema.refuse_newer(held.get(_SCHEMA), database)
         self._alike = lookalikes.Lookalikes(opening, held)
         orders = controls.bearing(connection, database, self._names)
         found = {name: float(at) for name, at in held.items() if name.startswith(MARK)}
@@ -159,9 +169,9 @@ class Shared:
             for id_, records in search.holders(connection, destination, ids).items():
                 self._holders[destination, id_] = {it.effect_id: it for it in records}
         # Some APIs answer every call with one id, so a reply does not look for all who have it.
-        marked = {tables.FOUND + it[1] for it in receipts}
+        marked = {FOUND + it[1] for it in receipts}
         for (key,) in database.select(connection, _KEYS, [*marked]) if marked else ():
-            for destination, id_ in (it for it in receipts if tables.FOUND + it[1] == key):
+            for destination, id_ in (it for it in receipts if FOUND + it[1] == key):
                 takers = search.holders(connection, destination, [key]).get(key, [])
                 self._holders[destination, id_] = {it.effect_id: it for it in takers}
         self.standing = Standing(
@@ -176,8 +186,7 @@ class Shared:
         )
 
     def _facts(self, names: list[str]) -> dict[str, str]:
-        query = "SELECT name, value FROM onceward_facts WHERE name {wanted}"
-        return dict(self._database.select(self._connection, query, names))
+        return dict(self._database.select(self._connection, _FACTS, names))
 
     def _used(
         self,
@@ -221,17 +230,19 @@ class Shared:
                 self._new_sends.append({"effect_type": capped, "at": self._now})
 
     def store(self) -> None:
-        database, connection, sends = self._database, self._connection, tables.sends.c
+        database, connection = self._database, self._connection
         self._spending.store()
         for destination in sorted(self._moved):
             breakers.store(connection, database, destination, self._breakers)
         if rows := [{"name": name, "value": repr(at)} for name, at in sorted(self.marks.items())]:
-            database.insert(connection, tables.facts, rows, facts.REPLACING)
+            database.insert(connection, FactRow, rows, facts.REPLACING)
         if self._new_sends:
-            database.insert(connection, tables.sends, self._new_sends)
+            database.insert(connection, SendRow, self._new_sends)
         for effect_type in {row["effect_type"] for row in self._new_sends}:
-            stale = sends.at <= self._now - self._periods[effect_type]
-            connection.execute(delete(tables.sends).where(sends.effect_type == effect_type, stale))
+            stale = col(SendRow.at) <= self._now - self._periods[effect_type]
+            connection.execute(
+                delete(SendRow).where(col(SendRow.effect_type) == effect_type, stale)
+            )
 
 
 def _asked(work: Sequence[Work]) -> Iterator[spending.Asked]:

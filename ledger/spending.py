@@ -6,6 +6,7 @@ from decimal import Decimal
 from typing import NamedTuple, TypeAlias
 
 from sqlalchemy import Connection, bindparam, delete, func, select
+from sqlmodel import col
 
 from onceward.core import values
 from onceward.core.model import events
@@ -15,28 +16,27 @@ from onceward.core.model.limits import EXACT
 from onceward.core.model.record import Record
 from onceward.core.protocol import budgets
 from onceward.core.protocol.draft import Draft, Spent
-from onceward.ledger import tables
 from onceward.ledger.database import Database
 from onceward.ledger.definitions import Definition
+from onceward.ledger.tables import BudgetRow, SpendRow
 
 Asked: TypeAlias = tuple[EffectType, Subject, str]
 """An effect that may be claimed, and its payload."""
 Kept: TypeAlias = Mapping[str, Sequence[Definition]]
 
-_spend, _budget = tables.spends.c, tables.budgets.c
 PREFIX = "budget "
 _NOTHING = Spent(Decimal(0), None)
 _TOTALS = """
     SELECT budget, total, (SELECT min(until) FROM onceward_spends WHERE budget = kept.budget)
     FROM onceward_budgets AS kept WHERE budget {wanted}
 """
-_OLDEST = select(func.min(_spend.until)).where(_spend.budget == bindparam("key"))
+_OLDEST = select(func.min(col(SpendRow.until))).where(col(SpendRow.budget) == bindparam("key"))
 _AGE = (
-    delete(tables.spends)
-    .where(_spend.budget == bindparam("key"), _spend.until <= bindparam("now"))
-    .returning(_spend.amount, _spend.counts)
+    delete(SpendRow)
+    .where(col(SpendRow.budget) == bindparam("key"), col(SpendRow.until) <= bindparam("now"))
+    .returning(col(SpendRow.amount), col(SpendRow.counts))
 )
-_STALE = select(_budget.budget).where(_budget.frees_at <= bindparam("now")).limit(200)
+_STALE = select(col(BudgetRow.budget)).where(col(BudgetRow.frees_at) <= bindparam("now")).limit(200)
 
 
 class Spend(NamedTuple):
@@ -112,7 +112,7 @@ class Spending:
             if frees_at := connection.scalar(_OLDEST, {"key": key}):
                 self._put(key, total, frees_at)
             else:
-                connection.execute(delete(tables.budgets).where(_budget.budget == key))
+                connection.execute(delete(BudgetRow).where(col(BudgetRow.budget) == key))
         return Spent(total, frees_at)
 
     def merge(self, erased: Mapping[str, str]) -> None:
@@ -120,10 +120,15 @@ class Spending:
         for old, key in erased.items():
             if self.spent[old].frees_at is None:
                 continue
-            moving = delete(tables.spends).where(_spend.budget == old)
-            returned = _spend["reference", "amount", "until", "counts"]
+            moving = delete(SpendRow).where(col(SpendRow.budget) == old)
+            returned = (
+                col(SpendRow.reference),
+                col(SpendRow.amount),
+                col(SpendRow.until),
+                col(SpendRow.counts),
+            )
             moved = self._connection.execute(moving.returning(*returned)).all()
-            self._connection.execute(delete(tables.budgets).where(_budget.budget == old))
+            self._connection.execute(delete(BudgetRow).where(col(BudgetRow.budget) == old))
             self._read([row.reference for row in moved])
             for reference, amount, until, counts in moved:
                 self._rows[reference].pop(old, None)
@@ -168,9 +173,7 @@ class Spending:
         for start in range(0, len(rows), 2000):  # SQLite limits a statement's parameters.
             again = "amount = excluded.amount, until = excluded.until, counts = excluded.counts"
             suffix = f"ON CONFLICT (reference, budget) DO UPDATE SET {again}"
-            self._database.insert(
-                self._connection, tables.spends, rows[start : start + 2000], suffix
-            )
+            self._database.insert(self._connection, SpendRow, rows[start : start + 2000], suffix)
         for key in sorted({key for key, _ in self._changed}):
             self._put(key, self.spent[key].total, self.spent[key].frees_at)
 
@@ -178,7 +181,7 @@ class Spending:
         row = {"budget": key, "total": str(total), "frees_at": frees_at}
         again = "total = excluded.total, frees_at = excluded.frees_at"
         suffix = f"ON CONFLICT (budget) DO UPDATE SET {again}"
-        self._database.insert(self._connection, tables.budgets, [row], suffix)
+        self._database.insert(self._connection, BudgetRow, [row], suffix)
 
 
 def spent(database: Database, keys: Collection[str]) -> dict[str, Spent]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 from sqlalchemy import ColumnElement, Connection, select
+from sqlmodel import col
 
 from onceward.core.model import events
 from onceward.core.model.events import Entry
@@ -13,17 +14,13 @@ from onceward.core.model.identity import subject_of
 from onceward.core.model.record import Record
 from onceward.core.model.states import State
 from onceward.core.model.stubs import Stub
-from onceward.ledger import tables
+from onceward.ledger import rows
+from onceward.ledger.tables import TombstoneRow
 
-_stub = tables.stubs.c
-COLUMNS = _stub["number", "effect_type", "scope", "destination", "created_at", "body"]
+COLUMN_NAMES = ("number", "effect_type", "scope", "destination", "created_at", "body")
+COLUMNS = tuple(col(getattr(TombstoneRow, name)) for name in COLUMN_NAMES)
 _DIGITS = 15
 _DECODER = msgspec.json.Decoder(Stub)
-
-
-def kept(connection: Connection) -> bool:
-    """False for a ledger of format 1, which commands read without upgrading it."""
-    return not connection.get_execution_options().get("without_stubs")
 
 
 def is_stub(row: Sequence[Any]) -> bool:
@@ -37,7 +34,7 @@ def short(effect_id: str, filler: str = "0") -> int:
 
 def starting(prefix: str) -> ColumnElement[bool]:
     """Past 15 digits, it is for the caller to compare the rest."""
-    return _stub.short.between(short(prefix), short(prefix, "f"))
+    return col(TombstoneRow.short).between(short(prefix), short(prefix, "f"))
 
 
 def row_of(number: int, record: Record, stub: Stub) -> dict[str, Any]:
@@ -54,27 +51,24 @@ def row_of(number: int, record: Record, stub: Stub) -> dict[str, Any]:
     }
 
 
-def read(row: Sequence[Any]) -> tuple[Record, Entry] | None:
-    """From a row of `COLUMNS`. None stands for a newer release's."""
+def read(row: Sequence[Any]) -> tuple[Record, Entry]:
+    """From a row of `COLUMNS`."""
     _, effect_type, scope, destination, created_at, body = row
-    try:
-        stub = _DECODER.decode(body)
-    except msgspec.ValidationError:
-        return None
+    stub = rows.decode(_DECODER, body)
     event = events.Pruned(subject_of(effect_type, scope, stub.identity), destination, stub)
     record = Record.blank(event.subject.effect_id)
     state = apply(record, event, created_at)
     return record, Entry(record.version, created_at, state, event)
 
 
-def record(row: Sequence[Any]) -> Record | None:
-    return found[0] if (found := read(row)) else None
+def record(row: Sequence[Any]) -> Record:
+    return read(row)[0]
 
 
-def named(rows: Iterable[Sequence[Any]], effect_ids: Collection[str]) -> dict[str, Sequence[Any]]:
+def named(listed: Iterable[Sequence[Any]], effect_ids: Collection[str]) -> dict[str, Sequence[Any]]:
     """Those rows that are of these effects, by id. This needs only their first field."""
     found = {}
-    for row in rows:
+    for row in listed:
         identity = msgspec.json.decode(row[5])[0]
         if (effect_id := subject_of(row[1], row[2], identity).effect_id) in effect_ids:
             found[effect_id] = row
@@ -82,10 +76,10 @@ def named(rows: Iterable[Sequence[Any]], effect_ids: Collection[str]) -> dict[st
 
 
 def of(connection: Connection, effect_ids: Collection[str]) -> dict[str, Sequence[Any]]:
-    if not kept(connection):
-        return {}
     shorts = [short(each) for each in effect_ids if is_id(each)]
-    return named(connection.execute(select(*COLUMNS).where(_stub.short.in_(shorts))), effect_ids)
+    return named(
+        connection.execute(select(*COLUMNS).where(col(TombstoneRow.short).in_(shorts))), effect_ids
+    )
 
 
 def is_id(text: str) -> bool:

@@ -1,164 +1,230 @@
-"""The schema. Times are seconds since the epoch by the database's clock."""
+"""The ledger's tables. Times are seconds since the epoch, by the database's clock.
 
-import math
-from typing import Any
+The migrations build them, and a test holds the two equal.
+"""
 
-import sqlalchemy as sa
-from sqlalchemy import BigInteger, Column, Double, Index, Integer, Text
+from typing import Any, TypeVar
 
-metadata = sa.MetaData()
+from sqlalchemy import BigInteger, Connection, Double, Index, Integer, Text, text
+from sqlalchemy.orm import registry
+from sqlmodel import Field, Session, SQLModel
+from sqlmodel.sql.expression import SelectOfScalar
 
 # SQLite numbers rows by itself only for a column of exactly this type.
-NUMBER = BigInteger().with_variant(Integer(), "sqlite")
+_SERIAL: Any = BigInteger().with_variant(Integer(), "sqlite")
 
 
-def key(name: str, kind: Any = Text) -> Column[Any]:
-    return Column(name, kind, primary_key=True)
+class Table(SQLModel, registry=registry()):
+    """With a registry and metadata of our own, so that the application's never holds our tables."""
 
 
-def required(kind: Any, *names: str) -> list[Column[Any]]:
-    return [Column(name, kind, nullable=False) for name in names]
+Row = TypeVar("Row", bound=Table)
 
 
-def optional(kind: Any, *names: str) -> list[Column[Any]]:
-    return [Column(name, kind) for name in names]
+def load(connection: Connection, query: SelectOfScalar[Row]) -> list[Row]:
+    # A session ends a transaction that it began, and with it PostgreSQL's choice of schema.
+    if not connection.in_transaction():
+        connection.begin()
+    with Session(connection) as session:
+        return list(session.exec(query))
 
 
-def _partial(name: str, *columns: str) -> Index:
-    where = sa.text(f"{columns[0]} IS NOT NULL")
+def _index_unless_null(name: str, *columns: str) -> Index:
+    where = text(f"{columns[0]} IS NOT NULL")
     return Index(name, *columns, sqlite_where=where, postgresql_where=where)
 
 
-def _table(name: str, *parts: Any) -> sa.Table:
-    return sa.Table(f"onceward_{name}", metadata, *parts)
+class EffectRow(Table, table=True):
+    """A cache of the fold of an effect's events, with the columns that searches need."""
+
+    __tablename__ = "onceward_effects"
+    __table_args__ = (
+        Index("onceward_effects_id", "effect_id", unique=True),
+        Index("onceward_effects_state", "state", "number"),
+        Index("onceward_effects_type", "effect_type", "number"),
+        Index("onceward_effects_scope", "scope", "number"),
+        Index("onceward_effects_destination", "destination", "number"),
+        _index_unless_null("onceward_effects_attention", "attention", "number"),
+        _index_unless_null("onceward_effects_visit", "visit_at"),
+        _index_unless_null("onceward_effects_witness", "witness", "witness_at"),
+    )
+
+    number: int = Field(sa_type=_SERIAL, primary_key=True)
+    """Other tables point here, not at the id: a rising key keeps their writes on the same pages."""
+    effect_id: str = Field(sa_type=Text)
+    effect_type: str = Field(sa_type=Text)
+    scope: str = Field(sa_type=Text)
+    destination: str = Field(sa_type=Text)
+    record: str = Field(sa_type=Text)
+    version: int
+    created_at: float = Field(sa_type=Double)
+    state: str | None = Field(sa_type=Text)
+    attention: str | None = Field(sa_type=Text)
+    visit_at: float | None = Field(sa_type=Double)
+    """When the reconciler next looks at it."""
+    witness: str | None = Field(sa_type=Text)
+    """The destination and account, if a probe must be able to find it there."""
+    witness_at: float | None = Field(sa_type=Double)
 
 
-effects = _table(
-    "effects",
-    # Other tables point here, not at the id: a rising key keeps their writes on the same pages.
-    key("number", NUMBER),
-    *required(Text, "effect_id", "effect_type", "scope", "destination", "record"),
-    *required(Integer, "version"),
-    *required(Double, "created_at"),
-    *optional(Text, "state", "attention"),
-    # When the reconciler next visits. Only processes of format 1 use `check_at`.
-    *optional(Double, "visit_at", "check_at"),
-    # Where an effect that a probe must be able to find was sent, and when its receipt came.
-    *optional(Text, "witness"),
-    *optional(Double, "witness_at"),
-    Index("onceward_effects_id", "effect_id", unique=True),
-    Index("onceward_effects_state", "state", "number"),
-    Index("onceward_effects_type", "effect_type", "number"),
-    Index("onceward_effects_scope", "scope", "number"),
-    Index("onceward_effects_destination", "destination", "number"),
-    _partial("onceward_effects_attention", "attention", "number"),
-    _partial("onceward_effects_visit", "visit_at"),
-    _partial("onceward_effects_witness", "witness", "witness_at"),
-    _partial("onceward_effects_due", "check_at"),
-)
-"""A cache of the fold of each effect's events, with the columns that searches need."""
+class EventRow(Table, table=True):
+    """Append-only, by trigger. Its key stops two writers from extending the same version."""
 
-events = _table(
-    "events",
-    key("effect", BigInteger),
-    key("version", Integer),
-    *required(Double, "at"),
-    *required(Text, "body"),
-    *optional(Text, "state"),
-    *optional(Integer, "format"),
-)
-"""Append-only, by trigger. Its key stops two writers from extending the same version."""
+    __tablename__ = "onceward_events"
 
-payloads = _table("payloads", key("effect", BigInteger), key("digest"), *required(Text, "body"))
-"""Fields and results, apart from the events so that they can be erased."""
-
-keys = _table("keys", key("value"), key("effect", BigInteger))
-"""The business ids and destination ids by which an effect can be found."""
-WORKFLOW = "workflow "
-"""Begins a key that is the id of a workflow which has asked for the effect."""
-OURS = "onceward "
-"""Begins the keys that are not for people."""
-FOUND = OURS + "found "
-"""Begins a key that is the id of an object by which a probe has committed the effect."""
-CLAIMED, LATE = OURS + "claimed ", 60.0
+    effect: int = Field(sa_type=BigInteger, primary_key=True)
+    version: int = Field(primary_key=True)
+    at: float = Field(sa_type=Double)
+    body: str = Field(sa_type=Text)
+    state: str | None = Field(sa_type=Text)
 
 
-def claimed(at: float) -> str:
-    """The key of a claim that came `LATE` after its effect, whose number would not show it."""
-    return f"{CLAIMED}{math.ceil(at):012}"
+class PayloadRow(Table, table=True):
+    """Fields or a result, apart from the events so that it can be erased."""
+
+    __tablename__ = "onceward_payloads"
+
+    effect: int = Field(sa_type=BigInteger, primary_key=True)
+    digest: str = Field(sa_type=Text, primary_key=True)
+    body: str = Field(sa_type=Text)
 
 
-controls = _table(
-    "controls",
-    key("number", NUMBER),
-    *required(Text, "kind", "target", "name", "placed_by", "placed_reason"),
-    *required(Double, "placed_at"),
-    *optional(Double, "lifted_at"),
-    *optional(Text, "lifted_by", "lifted_reason"),
-    Index("onceward_controls_target", "target", "name"),
-)
-"""Operators' standing orders. Lifting one keeps the row."""
+class KeyRow(Table, table=True):
+    """A value by which an effect can be found. `keys.py` has the kinds."""
 
-sends = _table(
-    "sends",
-    key("number", NUMBER),
-    *required(Text, "effect_type"),
-    *required(Double, "at"),
-    Index("onceward_sends_type", "effect_type", "at"),
-)
-"""The recent claims of types that have a rate cap."""
+    __tablename__ = "onceward_keys"
 
-waiters = _table("waiters", key("effect_id"), key("workflow_id"), *required(sa.Boolean, "asleep"))
-"""The workflows that drive open effects, and are woken when something changes."""
+    value: str = Field(sa_type=Text, primary_key=True)
+    effect: int = Field(sa_type=BigInteger, primary_key=True)
 
-types = _table("types", key("name"), *required(Text, "identity"))
 
-marks = _table("marks", key("name"), *required(Double, "at"))
-"""When a recurring job last finished."""
+class TombstoneRow(Table, table=True):
+    """A pruned effect, under the number that it had. Of its other rows, only the keys stay."""
 
-facts = _table("facts", key("name"), *required(Text, "value"))
-"""Single values that all processes share: the ledger's id, marks and breakers among them."""
+    __tablename__ = "onceward_stubs"
+    __table_args__ = (
+        Index("onceward_stubs_short", "short"),
+        _index_unless_null("onceward_stubs_state", "state", "number"),
+    )
 
-inbox = _table("inbox", key("number", NUMBER), *required(Text, "effect_type", "request"))
-"""Requests that applications made in their own transactions, until a worker takes them in."""
+    number: int = Field(sa_type=_SERIAL, primary_key=True)
+    short: int = Field(sa_type=BigInteger)
+    """The first 15 digits of the id. The whole of it is worked out again from the names."""
+    effect_type: str = Field(sa_type=Text)
+    scope: str = Field(sa_type=Text)
+    destination: str = Field(sa_type=Text)
+    body: str = Field(sa_type=Text)
+    created_at: float = Field(sa_type=Double)
+    state: str | None = Field(sa_type=Text)
+    """Null for one that is committed, as nearly all are."""
 
-spends = _table(
-    "spends",
-    key("reference"),
-    key("budget"),
-    *required(Text, "amount"),
-    *required(Double, "until"),
-    *required(sa.Boolean, "counts"),
-    Index("onceward_spends_budget", "budget", "until"),
-)
-"""What each recent effect takes from a budget. A refused one stays, in case it shows after all."""
 
-budgets = _table(
-    "budgets",
-    key("budget"),
-    *required(Text, "total"),
-    *optional(Double, "frees_at"),
-    Index("onceward_budgets_frees", "frees_at"),
-)
+class ControlRow(Table, table=True):
+    """A pause, a block or a declared restore. Lifting one keeps the row."""
 
-tokens = _table(
-    "tokens",
-    key("name"),
-    *required(Text, "digest", "body"),
-    Index("onceward_tokens_digest", "digest", unique=True),
-)
-"""Named tokens: a hash of each, and its limits as JSON."""
+    __tablename__ = "onceward_controls"
+    __table_args__ = (Index("onceward_controls_target", "target", "name"),)
 
-stubs = _table(
-    "stubs",
-    key("number", NUMBER),
-    # The first 15 digits of the id. The whole of it is worked out again from the names.
-    *required(BigInteger, "short"),
-    *required(Text, "effect_type", "scope", "destination", "body"),
-    *required(Double, "created_at"),
-    # Null for one that is committed, as nearly all are.
-    *optional(Text, "state"),
-    Index("onceward_stubs_short", "short"),
-    _partial("onceward_stubs_state", "state", "number"),
-)
-"""Pruned effects, under the numbers that they had. Of their other rows, only the keys stay."""
+    number: int | None = Field(default=None, sa_type=_SERIAL, primary_key=True)
+    kind: str = Field(sa_type=Text)
+    target: str = Field(sa_type=Text)
+    name: str = Field(sa_type=Text)
+    placed_by: str = Field(sa_type=Text)
+    placed_reason: str = Field(sa_type=Text)
+    placed_at: float = Field(sa_type=Double)
+    lifted_at: float | None = Field(default=None, sa_type=Double)
+    lifted_by: str | None = Field(default=None, sa_type=Text)
+    lifted_reason: str | None = Field(default=None, sa_type=Text)
+
+
+class SendRow(Table, table=True):
+    """A recent claim of a type that has a rate cap."""
+
+    __tablename__ = "onceward_sends"
+    __table_args__ = (Index("onceward_sends_type", "effect_type", "at"),)
+
+    number: int = Field(sa_type=_SERIAL, primary_key=True)
+    effect_type: str = Field(sa_type=Text)
+    at: float = Field(sa_type=Double)
+
+
+class SpendRow(Table, table=True):
+    """What a recent effect takes from a budget. A refused one stays, in case it shows after all."""
+
+    __tablename__ = "onceward_spends"
+    __table_args__ = (Index("onceward_spends_budget", "budget", "until"),)
+
+    reference: str = Field(sa_type=Text, primary_key=True)
+    budget: str = Field(sa_type=Text, primary_key=True)
+    amount: str = Field(sa_type=Text)
+    until: float = Field(sa_type=Double)
+    counts: bool
+
+
+class BudgetRow(Table, table=True):
+    """The running total of a budget's spends."""
+
+    __tablename__ = "onceward_budgets"
+    __table_args__ = (Index("onceward_budgets_frees", "frees_at"),)
+
+    budget: str = Field(sa_type=Text, primary_key=True)
+    total: str = Field(sa_type=Text)
+    frees_at: float | None = Field(sa_type=Double)
+
+
+class WaiterRow(Table, table=True):
+    """A workflow that drives an open effect. One that is asleep is signalled when that changes."""
+
+    __tablename__ = "onceward_waiters"
+
+    effect_id: str = Field(sa_type=Text, primary_key=True)
+    workflow_id: str = Field(sa_type=Text, primary_key=True)
+    asleep: bool
+
+
+class OutboxRow(Table, table=True):
+    """A request that an application made in its own transaction, until a worker takes it."""
+
+    __tablename__ = "onceward_inbox"
+
+    number: int = Field(sa_type=_SERIAL, primary_key=True)
+    effect_type: str = Field(sa_type=Text)
+    request: str = Field(sa_type=Text)
+
+
+class TypeRow(Table, table=True):
+    """An effect type, with its identity fields as JSON."""
+
+    __tablename__ = "onceward_types"
+
+    name: str = Field(sa_type=Text, primary_key=True)
+    identity: str = Field(sa_type=Text)
+
+
+class JobRow(Table, table=True):
+    """When a recurring job last ran."""
+
+    __tablename__ = "onceward_marks"
+
+    name: str = Field(sa_type=Text, primary_key=True)
+    at: float = Field(sa_type=Double)
+
+
+class FactRow(Table, table=True):
+    """A single value that all processes share, such as the ledger's id or a breaker."""
+
+    __tablename__ = "onceward_facts"
+
+    name: str = Field(sa_type=Text, primary_key=True)
+    value: str = Field(sa_type=Text)
+
+
+class TokenRow(Table, table=True):
+    """A named token: its hash, and its limits as JSON."""
+
+    __tablename__ = "onceward_tokens"
+    __table_args__ = (Index("onceward_tokens_digest", "digest", unique=True),)
+
+    name: str = Field(sa_type=Text, primary_key=True)
+    digest: str = Field(sa_type=Text)
+    body: str = Field(sa_type=Text)

@@ -4,14 +4,14 @@ from collections.abc import Callable, Collection
 
 import msgspec
 from sqlalchemy import Connection, select
+from sqlmodel import col
 
 from onceward.core.model.identity import Subject
 from onceward.core.model.stored import Frozen
-from onceward.ledger import facts, history, tables
+from onceward.ledger import facts, history
 from onceward.ledger.database import Database
 from onceward.ledger.history import History
-
-_effect = tables.effects.c
+from onceward.ledger.tables import EffectRow
 
 
 def place(destination: str, account: str) -> str:
@@ -41,15 +41,23 @@ def regrouped(
     connection: Connection, destination: str, belongs: Callable[[str], bool]
 ) -> list[str]:
     """Other places, whose latest witnesses have scopes that now belong to an account."""
-    query = select(_effect.witness, _effect.scope).where(_effect.destination == destination)
-    found = connection.execute(query.order_by(_effect.number.desc()).limit(500))
+    query = select(col(EffectRow.witness), col(EffectRow.scope)).where(
+        col(EffectRow.destination) == destination
+    )
+    found = connection.execute(query.order_by(col(EffectRow.number).desc()).limit(500))
     return sorted({where for where, scope in found if where is not None and belongs(scope)})
 
 
 def newest(
     connection: Connection, where: str, types: Collection[str], before: float, limit: int
 ) -> list[History]:
-    query = select(_effect.number, _effect.effect_id).where(_effect.witness == where)
-    query = query.where(_effect.witness_at <= before, (_effect.effect_type + "").in_(types))
-    ids = dict(connection.execute(query.order_by(_effect.witness_at.desc()).limit(limit)).all())
-    return [it for it in history.histories(connection, ids).values() if it and it.record.witness]
+    query = select(col(EffectRow.number), col(EffectRow.effect_id)).where(
+        col(EffectRow.witness) == where
+    )
+    query = query.where(
+        col(EffectRow.witness_at) <= before, (col(EffectRow.effect_type) + "").in_(types)
+    )
+    ids = dict(
+        connection.execute(query.order_by(col(EffectRow.witness_at).desc()).limit(limit)).all()
+    )
+    return [it for it in history.histories(connection, ids).values() if it.record.witness]

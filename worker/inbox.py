@@ -10,7 +10,7 @@ from temporalio.client import Client
 
 from onceward.activities import dispatch
 from onceward.activities.engine import Engine
-from onceward.core.errors import InvalidEffect, NewerRelease
+from onceward.core.errors import InvalidEffect
 from onceward.core.messages import CHUNK, Request, Ticket
 from onceward.core.model.states import OutcomeKind
 from onceward.core.protocol.moves import Told
@@ -49,7 +49,7 @@ class Inbox:
         try:
             request = msgspec.json.decode(text, type=Request)
             told = await self._engine.accept(self._engine.routes.read(request), request.caller)
-        except (InvalidEffect, NewerRelease, msgspec.DecodeError) as error:
+        except (InvalidEffect, msgspec.DecodeError) as error:
             if (row := (number, hash(text))) not in self._refused:
                 self._refused.add(row)
                 log.error("accepted request %d waits for a worker that takes it: %s", number, error)

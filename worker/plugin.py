@@ -27,7 +27,7 @@ from onceward.destinations.base import Destination
 from onceward.guarded.decorator import spec_of
 from onceward.guarded.guard import Guard
 from onceward.guarded.tasks import name_of, rerun_of
-from onceward.ledger import Ledger, agenda, facts, lookalikes
+from onceward.ledger import Ledger, facts, lookalikes, schema
 from onceward.worker import notices
 from onceward.worker.binding import Binding
 from onceward.worker.failures import Failures
@@ -214,12 +214,13 @@ class Onceward(SimplePlugin):
 
     def _jobs(self, worker: Worker) -> list[Job]:
         config, home = worker.config(active_config=True), worker.task_queue
-        workflows, activities = config.get("workflows", ()), _takes_activities(config)
-        queue = home if EffectWorkflow in workflows else messages.beside(home)
+        queue = home if EffectWorkflow in config.get("workflows", ()) else messages.beside(home)
+        ledger = self.engine.ledger
         inbox = Inbox(self.engine, lambda: worker.client, queue)
         jobs = [
             Job(f"{home}: second worker", partial(self._serve_beside, worker)),
             Job(f"{home}: accepted requests", inbox.drain, 1),
+            Job("schema", partial(ledger.read, schema.is_current, ledger.database), 5),
             Job("health report", self.engine.health.publish, 1),
         ]
         if self._every is not None:
@@ -228,28 +229,17 @@ class Onceward(SimplePlugin):
                 Job(f"{home}: passes", partial(times.start_pass_if, self._due), self._every),
                 Job(f"{home}: Schedule", lambda: times.keep_schedule(home in used), 1),
             ]
-        if not (workflows and activities):
-            older = partial(self._finish_older_tasks, worker, not workflows, not activities)
-            jobs.append(Job(f"{home}: tasks of format 1", older))
         return jobs
 
-    def _helper(
-        self,
-        worker: Worker,
-        task_queue: str,
-        workflows: bool,
-        activities: bool,
-        identity: str | None = None,
-    ) -> Worker:
+    def _helper(self, worker: Worker, task_queue: str, identity: str) -> Worker:
         """A worker with the user's settings, and only our own work."""
         config = worker.config()
         config["client"], config["task_queue"] = worker.client, task_queue
-        config["identity"] = identity or config.get("identity")
-        config["workflows"] = _WORKFLOWS if workflows else ()
+        config["identity"], config["workflows"] = identity, _WORKFLOWS
         # A guarded activity that can otherwise run only locally is run again here.
         local = config.get("no_remote_activities") and task_queue != worker.task_queue
         theirs = [*filter(spec_of, config.get("activities", ()))] if local else []
-        config["activities"] = [*theirs, *self._activities] if activities else ()
+        config["activities"] = [*theirs, *self._activities]
         config["nexus_service_handlers"], config["no_remote_activities"] = (), False
         if (deployment := config.get("deployment_config")) and deployment.use_worker_versioning:
             # Every release replays the histories of those before it, so none needs pinning.
@@ -266,26 +256,12 @@ class Onceward(SimplePlugin):
         name = await binding.worker_identity(config.get("identity") or worker.client.identity)
         # The SDK allows a client one worker for each queue and version, so these take turns.
         turn = self._turns[worker.client, queue, str(config.get("deployment_config"))]
-        async with turn, self._helper(worker, queue, True, True, name) as helper:
+        async with turn, self._helper(worker, queue, name) as helper:
             while True:
                 await asyncio.sleep(1)
                 # A program rotates its certificates by giving its worker a new client.
                 if helper.client is not worker.client:
                     helper.client = worker.client
-
-    async def _finish_older_tasks(self, worker: Worker, workflows: bool, activities: bool) -> None:
-        """Before the ledger's upgrade, every worker took both kinds of task from its own queue."""
-        ledger = self.engine.ledger
-
-        async def remain() -> bool:
-            return await ledger.read(agenda.outlast_upgrade, await ledger.now())
-
-        if await remain():
-            with suppress(RuntimeError):  # This process has a worker of that kind already.
-                async with self._helper(worker, worker.task_queue, workflows, activities):
-                    while await remain():
-                        await asyncio.sleep(60)
-        await asyncio.Event().wait()  # It is done for good.
 
 
 def _joined(theirs: Sequence[Any], ours: Sequence[Any]) -> list[Any]:

@@ -13,7 +13,7 @@ from onceward.activities import dispatch
 from onceward.activities.engine import Engine
 from onceward.activities.waiting import LONGEST_WAIT, heartbeating
 from onceward.core import messages
-from onceward.core.errors import LedgerUnavailable, NewerRelease
+from onceward.core.errors import LedgerUnavailable
 from onceward.core.messages import Ticket
 from onceward.core.model.callers import Signature
 from onceward.core.model.record import Record
@@ -87,11 +87,9 @@ class Reconciler:
         """A step that fails is reported, and the pass goes on."""
         loop, ledger = asyncio.get_running_loop(), self._ledger
         types, step = self._engine.routes.names, self._engine.health.watching
-        now, stop_at, newer = await ledger.now(), loop.time() + PASS_TIME, 0
+        now, stop_at = await ledger.now(), loop.time() + PASS_TIME
         while loop.time() < stop_at:
-            page = await ledger.read(agenda.due, types, now, newer, PAGE)
-            newer += page.count(None)  # They stay due, for a worker that can read them.
-            if due := list(filter(None, page)):
+            if due := await ledger.read(agenda.due, types, now, PAGE):
                 with step("reconciler: drivers"):
                     await self._restart(client, task_queue, [it for it in due if it.accepted])
                 with step("reconciler: owners"):
@@ -99,10 +97,8 @@ class Reconciler:
                 with step("reconciler: signals"):
                     await self._wake_the_stirred(client, due)
                 await self._visit_all(due)
-            if len(page) < PAGE:
+            if len(due) < PAGE:
                 break
-        if newer:
-            log.warning("%d effect(s) that a newer release wrote were left alone", newer)
         with step("reconciler: answers"):
             await self._wake_the_answered(client)
         with step("reconciler: budgets"):
@@ -135,8 +131,6 @@ class Reconciler:
     async def _visit(self, record: Record) -> Exception | None:
         try:
             await self._engine.observe(record.effect_id, record.subject.effect_type, record.version)
-        except NewerRelease:
-            pass
         except LedgerUnavailable:
             raise
         except Exception as error:

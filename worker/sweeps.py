@@ -67,11 +67,10 @@ def _sort(
         match = storable(source, raw, stamp)
         if not match.id or not match.id.strip():
             continue
-        page = search.find(
+        found = search.find(
             connection, Filter(stamp or match.id, destination=None if stamp else destination)
-        )
-        found = page.records
-        if page.newer or any(match.id in it.ids for each in found for it in each.seen.values()):
+        ).records
+        if any(match.id in it.ids for each in found for it in each.seen.values()):
             continue
         if owners := [(each, ref) for each in found if stamp and (ref := each.reference_of(stamp))]:
             known[owners[0][0].effect_id].append(replace(match, reference=owners[0][1]))

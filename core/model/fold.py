@@ -165,9 +165,6 @@ def apply(record: Record, event: Event, at: float) -> State | None:
     record.open = waiting if state in OPEN else None
     if not record.proof:
         record.awaits_result = record.given_result = None
-    current, end = record.round, record.round.end
-    current.cancelled_1 = end.reason if isinstance(end, Cancel) else None
-    current.failure_1, record.accepted_1 = record.failure, record.accepted
     return state
 
 

@@ -1,15 +1,8 @@
-"""Everything that the protocol knows about one effect. It is the fold of the effect's events.
-
-A process of format 1 may still record an answer, so what it reads for that keeps its name and
-shape: the fields of `Record` from `subject` to `watched_since`. The fields that end in `_1` are
-copies for it alone, without which it would tell its waiting callers that they were denied.
-"""
+"""Everything that the protocol knows about one effect. It is the fold of the effect's events."""
 
 from collections import Counter
 from enum import StrEnum
 from typing import TypeAlias
-
-from msgspec import field
 
 from onceward.core.model.answers import RAISED, NotSent, Rejected, Sight
 from onceward.core.model.callers import Caller, Undoing
@@ -207,8 +200,6 @@ class Round(Stored):
     """It has been held, which explains why Temporal runs its activity again."""
     unverified: bool = False
     """Cancelled while a restore was declared, so a forgotten send may exist."""
-    cancelled_1: str | None = field(default=None, name="cancelled")
-    failure_1: Failure | None = field(default=None, name="failure")
 
 
 class LastClaim(Frozen, frozen=True):
@@ -265,7 +256,6 @@ class Record(Stored):
     resembles: Resembled | None = None
     """The effect that it may repeat, until a person says that it does not."""
     distinct: bool = False
-    accepted_1: tuple[Caller, ...] = field(default=(), name="accepted")
 
     @classmethod
     def blank(cls, effect_id: str) -> "Record":

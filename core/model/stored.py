@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-FORMAT = 3
-"""Raise it when a record changes shape. Records of an older format are folded again."""
+FORMAT = 4
+"""Raise it, with a migration, when a record changes shape. Older records are folded again."""
 
 
 class Stored(Struct, omit_defaults=True, forbid_unknown_fields=True):

@@ -12,9 +12,9 @@ from onceward.core.model.answers import Ok
 from onceward.core.model.identity import reference_of
 from onceward.core.protocol import evidence, turns
 from onceward.core.protocol.actions import Verb
-from onceward.ledger import schema
+from onceward.ledger.migrations.versions import r0003_workflows
 from onceward.worker import notices
-from tests.support.counter import FIRST, counter_in
+from tests.support.counter import FIRST, counter_in, migrate_again
 from tests.support.pad import Refund
 from tests.support.shop import open_shop, selling
 
@@ -218,8 +218,7 @@ async def test_an_upgrade_looks_again_at_what_was_left_pending(job, status, visi
     await reconcile(counter, 600)
     with counter.database.writing() as (connection, _):
         connection.exec_driver_sql("UPDATE onceward_effects SET visit_at = NULL")
-        connection.exec_driver_sql("UPDATE onceward_version SET version_num = '0002'")
-    assert schema.migrate(counter.database)
+    migrate_again(counter.database, r0003_workflows)
     with counter.database.engine.connect() as connection:
         due = connection.exec_driver_sql("SELECT visit_at FROM onceward_effects").scalar()
     assert (due is not None) == visited

@@ -16,7 +16,6 @@ from temporalio.client import Client, WorkflowFailureError
 from temporalio.contrib.opentelemetry import TracingInterceptor
 
 from onceward import Effect, FunctionDestination, Identity, current, execute_effect, once
-from onceward.activities import tracing
 from onceward.core.model.timeline import describe
 from onceward.core.values import capped_result
 from onceward.destinations.function import _identify
@@ -34,7 +33,8 @@ class Order(Effect, name="order.create"):
 async def test_spans_and_log_lines(onceward_env, temporal_address, monkeypatch, caplog):
     provider, exported, secret = TracerProvider(), InMemorySpanExporter(), "sk_" + "live"
     provider.add_span_processor(SimpleSpanProcessor(exported))
-    monkeypatch.setattr(tracing, "_TRACER", tracer := provider.get_tracer("test"))
+    monkeypatch.setattr("opentelemetry.trace.get_tracer_provider", lambda: provider)
+    tracer = provider.get_tracer("test")
     caplog.set_level(logging.INFO, "onceward.settled")
 
     @activity.defn

@@ -4,8 +4,6 @@ from functools import partial
 
 import msgspec
 import pytest
-from alembic.autogenerate import compare_metadata
-from alembic.migration import MigrationContext
 from sqlalchemy import select
 from sqlalchemy.exc import DBAPIError
 
@@ -20,7 +18,8 @@ from onceward.core.model.record import Record
 from onceward.core.model.states import Hold
 from onceward.core.protocol import evidence, turns
 from onceward.core.protocol.moves import Claim, Told
-from onceward.ledger import Ledger, Needs, controls, tables
+from onceward.ledger import Ledger, Needs, controls
+from onceward.ledger.tables import EffectRow, EventRow, PayloadRow
 from tests.support.pad import ANA, Refund
 
 
@@ -65,14 +64,14 @@ def ledger(ledgers):
 
 async def test_events_are_append_only(ledger):
     await ledger.apply(*request(1))
-    before = await rows(ledger, tables.events)
+    before = await rows(ledger, EventRow)
     statements = ["UPDATE onceward_events SET body = ''", "DELETE FROM onceward_events"]
     if ledger.database.engine.name == "postgresql":
         statements.append("TRUNCATE onceward_events")
     for statement in statements:
         with pytest.raises(DBAPIError, match="append-only"), ledger.database.writing() as (sql, _):
             sql.exec_driver_sql(statement)
-    assert await rows(ledger, tables.events) == before != []
+    assert await rows(ledger, EventRow) == before != []
 
 
 async def test_the_cached_record_is_the_fold(ledger):
@@ -81,20 +80,12 @@ async def test_the_cached_record_is_the_fold(ledger):
     await answer(ledger, second, NotSent("busy", 3))
     repeat = await ledger.apply(*request(0, "other"))
     assert (repeat.outcome.kind, repeat.outcome.receipt.result) == ("duplicate", {"n": 1})
-    cached = await rows(ledger, tables.effects)
+    cached = await rows(ledger, EffectRow)
     assert {row.state for row in cached} == {"SETTLED_COMMITTED", "PERSISTED", "DISPATCHED"}
     for row in cached:
         history = await ledger.history(row.effect_id)
         assert msgspec.json.decode(row.record, type=Record) == history.record
         assert row.version == len(history.entries)
-
-
-async def test_the_migration_builds_the_declared_tables(ledger):
-    def differences(connection):
-        context = MigrationContext.configure(connection, opts={"version_table": "onceward_version"})
-        return compare_metadata(context, tables.metadata)
-
-    assert await ledger.read(differences) == []
 
 
 async def test_racing_writers_get_one_claim_for_each_effect(ledgers):
@@ -116,12 +107,12 @@ async def test_a_change_that_raises_leaves_no_trace_in_a_shared_commit(ledger):
         spoilt(1), ledger.apply(*request(1)), spoilt(1), spoilt(2), return_exceptions=True
     )
     assert list(map(type, results)) == [ZeroDivisionError, Claim, *[ZeroDivisionError] * 2]
-    [row] = await rows(ledger, tables.effects)
+    [row] = await rows(ledger, EffectRow)
     assert (
         msgspec.json.decode(row.record, type=Record) == (await ledger.history(row.effect_id)).record
     )
-    assert "spoilt" not in str(await rows(ledger, tables.events))
-    assert len(await rows(ledger, tables.payloads)) == 1
+    assert "spoilt" not in str(await rows(ledger, EventRow))
+    assert len(await rows(ledger, PayloadRow)) == 1
 
 
 async def test_changed_identity_fields_are_refused(ledger):

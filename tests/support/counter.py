@@ -2,6 +2,8 @@
 
 from contextlib import asynccontextmanager
 
+from alembic.migration import MigrationContext
+from alembic.operations import Operations
 from sqlalchemy import make_url
 
 from onceward import Ambiguous, Destination, Indeterminate, Match, Ok, Rejected
@@ -119,3 +121,9 @@ async def counter_in(folder, till):
         yield counter
     finally:
         await counter.engine.close()
+
+
+def migrate_again(database, migration):
+    """Run one migration's changes to the data once more."""
+    with database.writing() as (sql, _), Operations.context(MigrationContext.configure(sql)):
+        migration.upgrade()

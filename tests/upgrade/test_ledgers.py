@@ -22,11 +22,12 @@ from onceward.core.model.states import State
 from onceward.core.protocol.actions import Verb
 from onceward.ledger import Ledger, facts, history, schema, search
 from onceward.ledger.lookalikes import note_names
+from onceward.ledger.migrations.versions import r0004_lookalikes
 from onceward.operations.operator import Operator
 from onceward.worker import pruning
 from tests.support import pad
 from tests.support.command import onceward
-from tests.support.counter import FIRST, Till, counter_in
+from tests.support.counter import FIRST, Till, counter_in, migrate_again
 from tests.upgrade.declared import SCOPE, Coupon, Notice, Payout, Refund, Transfer, fixtures, routes
 
 MIGRATE = """
@@ -146,10 +147,9 @@ async def test_the_migration_covers_pruned_effects_and_renamed_types(tmp_path, p
         assert [it async for it in pruning.pages(counter.ledger, 1, pad.ANA)] == [(2, 5)]
         execute(
             f"sqlite:///{counter.database.path}",
-            "DELETE FROM onceward_keys WHERE value LIKE 'alike %';"
-            "UPDATE onceward_version SET version_num = '0003'",
+            "DELETE FROM onceward_keys WHERE value LIKE 'alike %'",
         )
-        await counter.ledger.open()
+        migrate_again(counter.database, r0004_lookalikes)
         assert (await counter.other("a")).hold == "lookalike"
         for queue, name in [("queue", "refund.v2"), ("a later queue", "unrelated")]:
             served = {place: [Alias(name, scope, ("order_id",))]}

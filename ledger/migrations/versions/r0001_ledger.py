@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 from alembic import op
 
-from onceward.ledger.tables import NUMBER, key, optional, required
+from onceward.ledger.migrations.columns import NUMBER, key, optional, required
 
 revision = "0001"
 down_revision = None

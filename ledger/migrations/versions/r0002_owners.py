@@ -1,22 +1,16 @@
-"""Add what format 2 stores, and keep processes of format 1 from deciding anything."""
+"""Add what format 2 stores."""
 
 import secrets
 
 import sqlalchemy as sa
-from alembic import context, op
+from alembic import op
 
-from onceward.ledger.tables import NUMBER, key, required
+from onceward.ledger.migrations.columns import NUMBER, key, required
 
 revision = "0002"
 down_revision = "0001"
 
-_REFUSAL = "a newer release has upgraded this ledger; upgrade this process too"
 _APPEND_ONLY = "ledger events are append-only"
-# They can't read the new records whole. An answer is a fact whatever they make of it, and a record
-# that they rewrite is folded again from its events.
-_OUTDATED = """
-    NEW.format IS NULL AND substr(NEW.body, 1, 15) NOT IN ('{"kind":"answer', '{"kind":"found"')
-"""
 _WITNESSES = """
     UPDATE onceward_effects SET witness = destination, witness_at = created_at WHERE number IN (
         SELECT number FROM (
@@ -76,22 +70,6 @@ def upgrade() -> None:
     op.create_table("onceward_facts", key("name"), *required(sa.Text, "value"))
     op.execute(f"INSERT INTO onceward_facts VALUES ('id', '{secrets.token_hex(8)}')")
     op.execute(_ROUTES)
-    op.execute(
-        f"INSERT INTO onceward_marks SELECT 'upgraded', {context.config.attributes['now']} "
-        "WHERE EXISTS (SELECT 1 FROM onceward_types)"
-    )
-    connection = op.get_bind()
-    trigger = "CREATE TRIGGER onceward_events_guard BEFORE INSERT ON onceward_events FOR EACH ROW"
-    if connection.dialect.name == "sqlite":
-        connection.exec_driver_sql(
-            f"{trigger} WHEN {_OUTDATED} BEGIN SELECT RAISE(ABORT, '{_REFUSAL}'); END"
-        )
-        return
-    op.execute(
-        "CREATE FUNCTION onceward_outdated() RETURNS trigger LANGUAGE plpgsql AS "
-        f"$$ BEGIN RAISE EXCEPTION '{_REFUSAL}'; END $$"
-    )
-    connection.exec_driver_sql(f"{trigger} WHEN ({_OUTDATED}) EXECUTE FUNCTION onceward_outdated()")
 
 
 def _make_room_for_stubs() -> None:
