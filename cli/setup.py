@@ -96,7 +96,7 @@ def reference(
     from onceward.contrast import reference
 
     out.print(plain(f"A {profile} destination at http://{host}:{port}/orders"))
-    reference.serve(reference.Profile(profile), host, port)
+    run(reference.serve(reference.Profile(profile), host, port), temporal=False)
 
 
 @app.command()

@@ -6,18 +6,21 @@ The collection `_short` keeps 30 characters of `client_ref`, and `_blind` lists 
 `GET /orders/ID/receipt` gives one object under every profile, since only a reply names its id.
 """
 
+import asyncio
+import gc
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, Self
-from urllib.parse import parse_qsl, urlencode
+from urllib.parse import urlencode
 
 import httpx
-import uvicorn
-from starlette.types import Receive, Scope, Send
+from aiohttp import web
+from msgspec import Struct
 
 from onceward.core import values
 from onceward.local.processes import Child, free_port
@@ -26,6 +29,7 @@ LAG_HEADER = "x-reference-lag"
 """Seconds for which reads will not show the object. The fault proxy sets it."""
 KEY_LIFE_HEADER = "x-reference-key-life"
 """Seconds for which this request's key is remembered, in place of the usual window."""
+KEY_LIFE = 86400
 PAGE_SIZE = 100
 
 
@@ -38,8 +42,10 @@ class Profile(StrEnum):
     """Ignores the key, and can't be read."""
 
 
-@dataclass(frozen=True)
-class Committed:
+_BY_PREFIX = {profile.value: profile for profile in Profile}
+
+
+class Committed(Struct, frozen=True):
     collection: str
     item: dict[str, Any]
     key: str | None
@@ -47,83 +53,91 @@ class Committed:
     visible_at: float
 
 
-class Reference:
-    """A bare ASGI application, since benchmarks share their cores with it."""
+@dataclass(frozen=True)
+class _UsedKey:
+    body: bytes
+    made: Committed
+    expires_at: float
 
-    def __init__(self, profile: Profile, key_window: float) -> None:
-        self._profile, self._key_window = profile, key_window
+
+class Reference:
+    """It does as little as it can for a write, since benchmarks share their cores with it."""
+
+    def __init__(self, profile: Profile) -> None:
+        self._profile = profile
         self._clear()
 
     def _clear(self) -> None:
         self._record: list[Committed] = []
         self._index: dict[tuple[str, ...], list[Committed]] = defaultdict(list)
-        self._keys: dict[tuple[str, str], tuple[bytes, Committed, float]] = {}
+        self._indexed = 0
+        self._keys: dict[tuple[str, str], _UsedKey] = {}
         self._replays: list[str] = []
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body, more = b"", True
-        while more:
-            message = await receive()
-            body, more = body + message.get("body", b""), message.get("more_body", False)
+    async def handle(self, request: web.BaseRequest) -> web.Response:
         try:
-            status, reply = self._answer(scope, body)
-        except ValueError as error:
+            status, reply = self._answer(request, await request.content.read())
+        except (ValueError, ConnectionError) as error:
             status, reply = 400, {"error": str(error)}
-        text = values.dumps(reply).encode()
-        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(text))]
-        await send({"type": "http.response.start", "status": status, "headers": headers})
-        await send({"type": "http.response.body", "body": text})
+        body = values.dumps(reply).encode()
+        return web.Response(status=status, body=body, content_type="application/json")
 
-    def _answer(self, scope: Scope, body: bytes) -> tuple[int, object]:
-        method, path = scope["method"], scope["path"]
+    def _answer(self, request: web.BaseRequest, body: bytes) -> tuple[int, object]:
+        method, path = request.method, request.path
         if path == "/_record":
             if method == "DELETE":
                 self._clear()
             return 200, {"committed": self._record, "replayed_keys": self._replays}
-        profile = Profile.__members__.get(path.split("/")[1].upper(), self._profile)
+        profile = _BY_PREFIX.get(path.split("/")[1].upper(), self._profile)
         if method == "POST":
-            headers = {name.decode(): value.decode("latin-1") for name, value in scope["headers"]}
-            return self._create(profile, path, headers, body)
+            return self._create(profile, path, request.headers, body)
         if method == "GET" and path.endswith("/receipt"):
             collection, _, id_ = path.removesuffix("/receipt").rpartition("/")
-            found = self._index.get((collection, "id", id_))
+            found = self._find(collection, "id", id_)
             return (200, found[0].item) if found else (404, {"error": "no such object"})
         if method == "GET" and profile is not Profile.C3:
-            return 200, self._page(path, dict(parse_qsl(scope["query_string"].decode())))
+            return 200, self._page(path, {name: it for name, it in request.query.items() if it})
         return 405, {"error": f"a {profile} destination does not answer {method}"}
 
     def _create(
-        self, profile: Profile, path: str, headers: dict[str, str], body: bytes
+        self, profile: Profile, path: str, headers: Mapping[str, str], body: bytes
     ) -> tuple[int, object]:
         fields, now, key = values.loads(body), time.time(), headers.get("idempotency-key")
         if not isinstance(fields, dict):
             raise ValueError("the body must be a JSON object")
-        if key and (known := self._keys.get((path, key))) and now < known[2]:
-            if known[0] != body:
+        if key and (known := self._keys.get((path, key))) and now < known.expires_at:
+            if known.body != body:
                 return 422, {"error": "this key was used with another body"}
             self._replays.append(key)
-            return 201, known[1].item
+            return 201, known.made.item
         if path.endswith("/_short") and "client_ref" in fields:
             fields["client_ref"] = fields["client_ref"][:30]
         item = {**fields, "id": f"obj_{len(self._record) + 1}"}
         made = Committed(path, item, key, now, now + float(headers.get(LAG_HEADER, 0)))
         self._record.append(made)
-        self._index[path,].append(made)
-        for field, value in item.items():
-            self._index[path, field, str(value)].append(made)
         if key and profile is Profile.C1:
-            life = float(headers.get(KEY_LIFE_HEADER, self._key_window))
-            self._keys[path, key] = (body, made, now + life)
+            life = float(headers.get(KEY_LIFE_HEADER, KEY_LIFE))
+            self._keys[path, key] = _UsedKey(body, made, now + life)
         return 201, item
+
+    def _find(self, collection: str, *field_and_value: str) -> list[Committed]:
+        """The index is brought up to date here, so that a write need not pay for it."""
+        for made in self._record[self._indexed :]:
+            self._index[made.collection,].append(made)
+            for field, value in made.item.items():
+                self._index[made.collection, field, str(value)].append(made)
+        self._indexed = len(self._record)
+        return self._index.get((collection, *field_and_value), [])
 
     def _page(self, path: str, query: dict[str, str]) -> object:
         size = max(int(query.get("limit", PAGE_SIZE)), 1)
         start = int(query.get("offset", 0))
         filters = [pair for pair in query.items() if pair[0] not in ("limit", "offset")]
         now = time.time()
+        candidates = self._find(path, *filters[0]) if filters else self._find(path)
         items = [
             made.item
-            for made in self._index.get((path, *filters[0]) if filters else (path,), [])
+            for made in candidates
             if not path.endswith("/_blind")
             and made.visible_at <= now
             and all(str(made.item.get(f)) == v for f, v in filters)
@@ -135,9 +149,16 @@ class Reference:
         }
 
 
-def serve(profile: Profile, host: str, port: int, key_window: float = 86400) -> None:
-    app = Reference(profile, key_window)
-    uvicorn.run(app, host=host, port=port, log_level="warning", lifespan="off", proxy_headers=False)
+async def serve(profile: Profile, host: str, port: int) -> None:
+    """Until it is cancelled."""
+    gc.set_threshold(100_000)  # The record only grows, so the collector need not keep walking it.
+    runner = web.ServerRunner(web.Server(Reference(profile).handle, access_log=None))
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, host, port, backlog=2048).start()
+        await asyncio.Event().wait()
+    finally:
+        await runner.cleanup()
 
 
 @dataclass(frozen=True)
@@ -178,4 +199,4 @@ class ReferenceProcess:
 
 
 if __name__ == "__main__":
-    serve(Profile.C2, "127.0.0.1", int(sys.argv[1]))
+    asyncio.run(serve(Profile.C2, "127.0.0.1", int(sys.argv[1])))
