@@ -1,20 +1,23 @@
 import json
+import re
 import sqlite3
 
 import httpx
 
 from onceward.local.processes import Child, free_port
+from tests.docs.pages import blocks
 from tests.support.command import ONCEWARD, onceward
 from tests.support.waiting import eventually
 
 
-async def test_from_init_to_a_duplicate_on_embedded_temporal(tmp_path, reference):
+async def test_from_init_to_a_duplicate_on_embedded_temporal(tmp_path, reference, monkeypatch):
     env = {"ONCEWARD_HOME": str(tmp_path / "home")}
     config, port = tmp_path / "onceward.toml", free_port()
     onceward("init", cwd=tmp_path)
     assert "exists already" in onceward("init", cwd=tmp_path, status=2).stderr
     config.write_text(config.read_text().replace("http://127.0.0.1:9000", reference.url))
-    headers = {"Authorization": f"Bearer {onceward('token', cwd=tmp_path, env=env).stdout.strip()}"}
+    token = onceward("token", cwd=tmp_path, env=env).stdout.strip()
+    headers = {"Authorization": f"Bearer {token}"}
     body = {"type": "order.create", "scope": "s", "fields": {"order_id": "1", "amount": "2.50"}}
 
     def checks(status):
@@ -30,8 +33,14 @@ async def test_from_init_to_a_duplicate_on_embedded_temporal(tmp_path, reference
         told = [httpx.post(url, json=body, headers=headers, timeout=90).json() for _ in range(2)]
         assert [each["outcome"] for each in told] == ["committed", "duplicate"]
         await eventually(lambda: set(checks(0).values()) == {"ok"})
+        assert len(await reference.committed()) == 1
+
+        monkeypatch.setenv("ONCEWARD_TOKEN", token)
+        [documented] = blocks("docs/service.md", "python")
+        exec(re.sub(r"127\.0\.0\.1:\d+", f"127.0.0.1:{port}", documented), {})
     assert service.status == 0
-    assert len(await reference.committed()) == 1
+    made = sorted(each.item["order_id"] for each in await reference.committed())
+    assert made == ["1", "9410", "9411", "9412"]
 
     with sqlite3.connect(tmp_path / "home/ledger.db") as ledger:
         ledger.execute("UPDATE onceward_effects SET state = 'PERSISTED'")

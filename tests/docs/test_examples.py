@@ -6,12 +6,8 @@ import sys
 
 import pytest
 
+from tests.docs.pages import blocks
 from tests.support.command import ROOT, onceward
-
-
-def blocks(page, language):
-    text = (ROOT / page).read_text(encoding="utf-8")
-    return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 
 def python(*arguments, cwd):

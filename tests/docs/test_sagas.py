@@ -2,7 +2,8 @@
 
 import textwrap
 
-from tests.docs.test_examples import blocks, python
+from tests.docs.pages import blocks
+from tests.docs.test_examples import python
 from tests.support.command import ROOT
 
 
