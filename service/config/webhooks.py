@@ -47,7 +47,9 @@ class Webhook:
         # At the top, an id is likely the event's own, and each would count as another object.
         nested, progress = "." in self._reference_path, destination.declaration.progress
         self._id_path = table.id_field or self._sibling(destination.id_field if nested else None)
-        self._status_path = table.progress_field or self._sibling(progress and progress.field)
+        self._status_path = table.progress_field or self._sibling(
+            progress.field if progress else None
+        )
         stamp = stamp_pattern(destination.declaration.reference_style)
         self._reference = re.compile(rf"(?<!\w)(?:{stamp}|{REFERENCE.pattern})(?!\w)", re.I | re.A)
 
