@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from onceward.activities import calls, tracing
 from onceward.activities.health import Health
-from onceward.activities.lanes import Lanes
+from onceward.activities.limiter import Limiter
 from onceward.activities.probing import Prober
 from onceward.activities.routes import Routes
 from onceward.core.errors import InvalidEffect, LedgerUnavailable
@@ -50,7 +50,8 @@ class Engine:
         self.ledger, self.routes = ledger, routes
         worker = name or secrets.token_hex(6)
         self._tokens = (f"{worker}.{number}" for number in itertools.count(1))
-        self._lanes: dict[str, Lanes] = {}
+        self._limiters: dict[str, Limiter] = {}
+        """By destination, since a driver learns an effect's account only from its claim."""
         self._probe = Prober(ledger, routes).probe
         self._sole_scopes: dict[tuple[str, str], str] = {}
         self.queues: set[str] = set()
@@ -198,14 +199,14 @@ class Engine:
         return move
 
     async def _drive(self, route: Route, effect_id: str, decide: Decide, needs: Needs) -> Told:
-        if route.destination not in self._lanes:
-            self._lanes[route.destination] = Lanes(route.declaration.concurrency)
-        lanes = self._lanes[route.destination]
+        if route.destination not in self._limiters:
+            self._limiters[route.destination] = Limiter(route.declaration.concurrency)
+        limiter = self._limiters[route.destination]
         while True:
-            # The lane comes first, so that nothing is claimed that can't be sent at once.
-            await lanes.enter()
+            # The slot comes first, so that nothing is claimed that can't be sent at once.
+            await limiter.acquire()
             task = self._spawn(self._turn(route, effect_id, decide, needs))
-            task.add_done_callback(lambda done: lanes.leave(_went_well(route, done)))
+            task.add_done_callback(lambda done: limiter.release(effect_id, _went_well(route, done)))
             try:
                 move = await asyncio.shield(task)
             except asyncio.CancelledError:

@@ -2,18 +2,16 @@
 
 import asyncio
 import itertools
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import NoReturn
 
 from onceward.activities import calls, replies, tracing
-from onceward.activities.lanes import Lanes
+from onceward.activities.limiter import Limiter
 from onceward.activities.routes import Routes
 from onceward.activities.sights import Sights
 from onceward.core.model.answers import Indeterminate, Present, Sighting, reached
 from onceward.core.model.effects import Route
 from onceward.core.protocol import evidence
-from onceward.core.protocol.breaker import FAILURES
 from onceward.core.protocol.moves import Probe
 from onceward.core.rules import rule
 from onceward.destinations.base import Outbound
@@ -25,28 +23,28 @@ SKIPPED = Indeterminate("not asked, since the destination's probes are failing")
 class Prober:
     def __init__(self, ledger: Ledger, routes: Routes) -> None:
         self._ledger, self._routes, self._sights = ledger, routes, Sights(ledger, routes)
-        self._lanes: dict[tuple[str, str], Lanes] = {}
-        self._failing = defaultdict[tuple[str, str], _Failing](_Failing)
+        self._limiters: dict[tuple[str, str], Limiter] = {}
+        """By destination and account. Not those of the sends, which may be hanging."""
 
     async def probe(self, route: Route, probe: Probe) -> None:
         declared, look, narrow = route.declaration, None, False
         place = (route.destination, declared.account(probe.subject.scope) or "")
-        lanes = self._lanes.get(place) or self._lanes.setdefault(place, Lanes(declared.concurrency))
+        if place not in self._limiters:
+            self._limiters[place] = Limiter(declared.concurrency)
         sighting: Sighting = SKIPPED if probe.payloads else Indeterminate("the payload was erased")
-        well, failing = None, self._failing[place]
-        await lanes.enter()
+        limiter, answered = self._limiters[place], None
+        await limiter.acquire()
         try:
-            if probe.payloads and (failing.admits(probe.began) or not declared.breaker):
+            if probe.payloads and (limiter.is_worth_trying(probe.began) or not declared.breaker):
                 if probe.check_since is not None:
                     look = await self._sights.look(*place, probe.began, probe.check_since)
                 with tracing.span("probe", route, probe.subject.effect_id) as span:
                     sighting = await self._scan(route, probe, {})
                     span.outcome = type(sighting).__name__.upper()
-                well = reached(sighting)
-                failing.note(probe.subject.effect_id, well)
-                narrow = probe.by_identity and well and await self._narrow(route, probe, sighting)
+                if (answered := reached(sighting)) and probe.by_identity:
+                    narrow = await self._narrow(route, probe, sighting)
         finally:
-            lanes.leave(well)
+            limiter.release(probe.subject.effect_id, answered)
         found = [match.id for match in sighting.matches] if isinstance(sighting, Present) else []
         if found and declared.by_facts:
             await replies.wait_for(self._ledger, route, probe.subject, found)
@@ -89,25 +87,6 @@ class Prober:
             if reference in probe.payloads
         ]
         return await calls.probe(self._routes.destinations[route.destination], outbounds)
-
-
-class _Failing:
-    """While one effect's probe after another fails, one a second shows when that ends."""
-
-    def __init__(self) -> None:
-        self._effects, self._tried_at = set[str](), 0.0
-
-    def admits(self, now: float) -> bool:
-        if len(self._effects) >= FAILURES and now < self._tried_at + 1:
-            return False
-        self._tried_at = max(now, self._tried_at)
-        return True
-
-    def note(self, effect_id: str, well: bool) -> None:
-        if well:
-            self._effects.clear()
-        elif len(self._effects) < FAILURES:
-            self._effects.add(effect_id)
 
 
 class _Withheld:

@@ -1,7 +1,7 @@
 """The Temporal activities. Each is safe to repeat."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -9,9 +9,9 @@ from msgspec import ValidationError
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
-from onceward.activities import backlog
+from onceward.activities import not_before
 from onceward.activities.engine import Engine
-from onceward.activities.waiting import Turn, see_through
+from onceward.activities.waiting import Step, outcomes_or_retry
 from onceward.core import messages, values
 from onceward.core.errors import InvalidEffect, LedgerUnavailable, within
 from onceward.core.messages import Message, Perform, Request, Resume, reply_of, unpack
@@ -31,18 +31,18 @@ class Activities:
     @activity.defn(name=messages.CHECK)
     async def check(self, message: Message) -> Message:
         """Refuse what `perform` would refuse, and send nothing."""
-        await self._turns(message)
+        await self._steps(message)
         return {}
 
     @activity.defn(name=messages.PERFORM)
     async def perform(self, message: Message) -> Message:
-        order, turns = await self._turns(message)
+        order, steps = await self._steps(message)
         if order.until_final:
-            pairs = zip(turns, order.requests, strict=True)
-            turns = [
-                (id_, partial(self._to_the_end, turn, request)) for (id_, turn), request in pairs
+            pairs = zip(steps, order.requests, strict=True)
+            steps = [
+                (id_, partial(self._to_the_end, step, request)) for (id_, step), request in pairs
             ]
-        outcomes = await see_through(self._ledger, turns, order.until, order.until_parked)
+        outcomes = await outcomes_or_retry(self._ledger, steps, order.until, order.until_parked)
         if leaving := [
             self._engine.leave(told.effect_id, request.caller)
             for request, told in zip(order.requests, outcomes, strict=True)
@@ -55,20 +55,22 @@ class Activities:
     @activity.defn(name=messages.FIRST_TRY)
     async def first_try(self, message: Message) -> Message:
         """As a local activity, which never waits. `perform` takes over unless it is settled."""
-        _, [(_, turn)] = await self._turns(message)
-        return reply_of([(await turn()).outcome])
+        _, [(_, step)] = await self._steps(message)
+        return reply_of([(await step()).outcome])
 
     @activity.defn(name=messages.RESUME)
     async def resume(self, message: Message) -> Message:
         await self._engine.serve(activity.info().task_queue)
         retried = activity.info().attempt > 1
-        turns: list[Turn] = [
-            (t.effect_id, partial(self._engine.resume, t.effect_id, t.effect_type, retried=retried))
-            for t in unpack(message, Resume).tickets
-        ]
-        if retried and len(turns) > 1:  # A signal starts the count again, and all are asked.
-            turns = await backlog.queued(self._ledger, turns)
-        await see_through(self._ledger, turns)
+        steps: dict[str, Step] = {
+            it.effect_id: partial(
+                self._engine.resume, it.effect_id, it.effect_type, retried=retried
+            )
+            for it in unpack(message, Resume).tickets
+        }
+        if retried and len(steps) > 1:  # A signal starts the count again, and all are asked.
+            steps = await not_before.skip_held(self._engine, steps)
+        await outcomes_or_retry(self._ledger, list(steps.items()))
         return {}
 
     @activity.defn(name=messages.WITHDRAW)
@@ -83,8 +85,8 @@ class Activities:
                 if known and activity.info().attempt <= HANDOVERS:
                     raise ApplicationError(f"left for a worker that knows {request.effect_type}")
             intent = self._engine.routes.read(request)
-        turn = (intent.subject.effect_id, partial(self._engine.withdraw, intent, request.caller))
-        [told] = await see_through(self._ledger, [turn], order.until, order.until_parked)
+        step = (intent.subject.effect_id, partial(self._engine.withdraw, intent, request.caller))
+        [told] = await outcomes_or_retry(self._ledger, [step], order.until, order.until_parked)
         if not (order.asked and told.receipt):
             return reply_of([told])
         asker = (told.effect_id, request.caller.workflow_id)
@@ -101,32 +103,32 @@ class Activities:
         found = await self._engine.look_up(effect_id, inquiry.reach, asker)
         return reply_of([found] if found else [])
 
-    async def _to_the_end(self, turn: Callable[[], Awaitable[Told]], request: Request) -> Told:
-        if (told := await turn()).outcome.progress is not Stage.PENDING:
+    async def _to_the_end(self, step: Step, request: Request) -> Told:
+        if (told := await step()).outcome.progress is not Stage.PENDING:
             return told
         asked = (request.effect_type, request.caller.request_id)
         return await self._engine.follow(told.outcome.effect_id, *asked)
 
-    async def _turns(self, message: Message) -> tuple[Perform, list[Turn]]:
+    async def _steps(self, message: Message) -> tuple[Perform, list[tuple[str, Step]]]:
         await self._engine.serve(activity.info().task_queue)
         with _refusing():
             order = unpack(message, Perform)
-            retried, turns = order.retried or activity.info().attempt > 1, []
+            retried, steps = order.retried or activity.info().attempt > 1, []
             for index, request in enumerate(order.requests):
                 with within(None if order.first is None else f"effects.{order.first + index}"):
-                    turns.append(await self._turn(request, retried))
-        return order, turns
+                    steps.append(await self._step(request, retried))
+        return order, steps
 
-    async def _turn(self, request: Request, retried: bool) -> Turn:
+    async def _step(self, request: Request, retried: bool) -> tuple[str, Step]:
         try:
             intent = self._engine.routes.read(request)
             await self._engine.vet(intent.subject)
         except InvalidEffect as error:
             return await self._valid_elsewhere(request, error)
-        turn = partial(self._engine.perform, intent, request.caller, retried=retried)
-        return intent.subject.effect_id, turn
+        step = partial(self._engine.perform, intent, request.caller, retried=retried)
+        return intent.subject.effect_id, step
 
-    async def _valid_elsewhere(self, request: Request, error: InvalidEffect) -> Turn:
+    async def _valid_elsewhere(self, request: Request, error: InvalidEffect) -> tuple[str, Step]:
         """In a rolling deploy, another worker may know the type, or have sent this request."""
         engine, request_id = self._engine, request.caller.request_id
         identity = (await self._ledger.read(schema.identities)).get(request.effect_type)

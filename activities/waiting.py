@@ -1,4 +1,7 @@
-"""How an activity waits as long as the next step says: briefly in place, or else by a retry."""
+"""Waiting for an effect. Every caller takes steps in `wait`, and differs only in how it pauses.
+
+An activity pauses in place while the waits are short, and leaves a longer one to Temporal's retry.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -21,48 +24,74 @@ LINGER = 5.0
 LONGEST_WAIT = 300.0
 HEARTBEAT_EVERY = 0.5
 
-Turn = tuple[str, Callable[[], Awaitable[Told]]]
-"""An effect's id, and the call that takes it as far as it can go now."""
+Step = Callable[[], Awaitable[Told]]
+"""Takes one effect as far as it can go now."""
+Pause = Callable[[Told], Awaitable[bool]]
+"""Returns when the next step is due, or returns False to wait no longer."""
 
 
-async def see_through(
-    ledger: Ledger, turns: Sequence[Turn], until: float | None = None, until_parked: bool = False
+async def wait(step: Step, pause: Pause) -> Told:
+    while True:
+        told = await step()
+        if told.ends_wait or not await pause(told):
+            return told
+
+
+def short_pauses(give_up_at: float) -> Pause:
+    """For one effect in an activity. The time is by the event loop's clock."""
+    clock = asyncio.get_running_loop().time
+
+    async def pause(told: Told) -> bool:
+        nonlocal give_up_at
+        if told.delay is None or told.delay > SHORT_WAIT or activity.is_worker_shutdown():
+            return False
+        give_up_at = min(give_up_at, clock() + LINGER)
+        if clock() + told.delay > give_up_at:
+            return False
+        await asyncio.sleep(told.delay)
+        return True
+
+    return pause
+
+
+def ledger_outage(effect_id: str, error: LedgerUnavailable) -> Told:
+    activity.logger.warning(str(error))
+    return Told(unreachable(effect_id, error), min(activity.info().attempt, 10))
+
+
+async def outcomes_or_retry(
+    ledger: Ledger,
+    steps: Sequence[tuple[str, Step]],
+    until: float | None = None,
+    until_parked: bool = False,
 ) -> list[Outcome]:
-    """Every effect's outcome, or a request to be retried when the next one can move."""
+    """Each effect's outcome. Or else it has the activity retried when the next one can move."""
     info, loop = activity.info(), asyncio.get_running_loop()
     patience = float("inf") if until is None else until - info.started_time.timestamp()
     give_up_at = loop.time() + patience
 
     def ended(told: Told) -> bool:
-        return (
-            (told.outcome.kind.final and not told.following)
-            or told.last
-            or (until_parked and told.outcome.hold in (Hold.PARKED, Hold.BLIND))
-        )
+        return told.ends_wait or (until_parked and told.outcome.hold in (Hold.PARKED, Hold.BLIND))
 
-    async def linger(effect_id: str, turn: Callable[[], Awaitable[Told]]) -> Told:
-        stop_at = None
-        while True:
-            try:
-                told = await turn()
-            except LedgerUnavailable as error:
-                activity.logger.warning(str(error))
-                return Told(unreachable(effect_id, error), min(info.attempt, 10))
-            if ended(told) or told.delay is None or told.delay > SHORT_WAIT:
-                return told
-            stop_at = stop_at or min(loop.time() + LINGER, give_up_at)
-            if loop.time() + told.delay > stop_at or activity.is_worker_shutdown():
-                return told
-            await asyncio.sleep(told.delay)
+    async def wait_briefly(effect_id: str, step: Step) -> Told:
+        sleep = short_pauses(give_up_at)
+
+        async def pause(told: Told) -> bool:
+            return not ended(told) and await sleep(told)
+
+        try:
+            return await wait(step, pause)
+        except LedgerUnavailable as error:
+            return ledger_outage(effect_id, error)
 
     async with heartbeating():
-        answers = await together([linger(*turn) for turn in turns])
+        answers = await together([wait_briefly(*each) for each in steps])
         waiting = [index for index, told in enumerate(answers) if not ended(told)]
         patient = waiting and loop.time() < give_up_at
-        unsettled = [turns[index][0] for index in waiting if not answers[index].following]
+        unsettled = [steps[index][0] for index in waiting if not answers[index].following]
         if patient and unsettled and await enlist(ledger, unsettled):
             # Whatever changed before this workflow was enlisted sent it no signal.
-            again = await together([linger(*turns[index]) for index in waiting])
+            again = await together([wait_briefly(*steps[index]) for index in waiting])
             for index, told in zip(waiting, again, strict=True):
                 answers[index] = told
     left = give_up_at - loop.time()

@@ -34,8 +34,12 @@ def store(connection: Connection, database: Database, destination: str, known: B
         facts.remove(connection, name)
 
 
+def read(connection: Connection) -> Breakers:
+    return decoded(facts.starting(connection, PREFIX))
+
+
 def tripped(connection: Connection) -> Breakers:
-    found = decoded(facts.starting(connection, PREFIX))
+    found = read(connection)
     return {place: it for place, it in sorted(found.items()) if isinstance(it.phase, Tripped)}
 
 

@@ -30,11 +30,13 @@ from onceward.guarded.tasks import name_of, rerun_of
 from onceward.ledger import Ledger, facts, lookalikes, schema
 from onceward.worker import notices
 from onceward.worker.binding import Binding
+from onceward.worker.dispatcher import Dispatcher
 from onceward.worker.failures import Failures
-from onceward.worker.inbox import Inbox
+from onceward.worker.outbox import OutboxRelay
 from onceward.worker.reconciler import Reconciler
 from onceward.worker.restores import RestoreDetector
 from onceward.worker.schedule import Timetable
+from onceward.worker.shutdown import Shutdown, intercepted
 from onceward.worker.supervisor import Job, supervise
 from onceward.worker.temporal_store import TemporalStore
 from onceward.workflows.drivers import (
@@ -156,41 +158,33 @@ class Onceward(SimplePlugin):
             self._guard.clients[worker.client.namespace] = lambda: worker.client
         if worker in self._helpers or not (remote or self._guard.guards):
             return await next(worker)
-        stop, stopped = asyncio.Event(), asyncio.Event()
-
-        async def shutdown() -> None:
-            stop.set()
-            await stopped.wait()
-
-        # The worker's own would not wait for our sends, and never returns if it did not start.
-        shut_down, worker.shutdown = worker.shutdown, shutdown  # type: ignore[method-assign]
-        self._users += 1
-        try:
-            await self.open_for(worker.task_queue)
-            async with self._checks(worker) as checks:
-                running = asyncio.ensure_future(next(worker))
-                jobs = asyncio.create_task(
-                    supervise([*checks, *self._jobs(worker)], self.engine.health)
-                )
-                try:
-                    waits = [running, jobs, asyncio.create_task(stop.wait())]
-                    await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-                finally:
-                    stop.set()
-                    jobs.cancel()
-                    ending = asyncio.create_task(shut_down())
-                    await asyncio.wait([running, jobs])
-                    ending.cancel()
-            for task in (running, jobs):
-                if not task.cancelled():
-                    task.result()
-        finally:
-            self._users -= 1
+        with intercepted(worker) as shutdown:
+            self._users += 1
             try:
+                await self.open_for(worker.task_queue)
+                async with self._checks(worker) as checks:
+                    await self._run(next(worker), [*checks, *self._jobs(worker)], shutdown)
+            finally:
+                self._users -= 1
                 if not self._users:
                     await asyncio.shield(self.engine.close())
-            finally:
-                stopped.set()
+
+    async def _run(self, work: Awaitable[None], jobs: list[Job], shutdown: Shutdown) -> None:
+        """Until the worker fails, a job says that it must stop, or the program does."""
+        running = asyncio.ensure_future(work)
+        supervising = asyncio.create_task(supervise(jobs, self.engine.health))
+        requested = asyncio.create_task(shutdown.requested.wait())
+        try:
+            await asyncio.wait([running, supervising, requested], return_when="FIRST_COMPLETED")
+        finally:
+            requested.cancel()
+            supervising.cancel()
+            ending = asyncio.create_task(shutdown.of_worker())
+            await asyncio.wait([running, supervising])
+            ending.cancel()
+        for task in (running, supervising):
+            if not task.cancelled():
+                task.result()
 
     @asynccontextmanager
     async def _checks(self, worker: Worker) -> AsyncIterator[list[Job]]:
@@ -216,10 +210,10 @@ class Onceward(SimplePlugin):
         config, home = worker.config(active_config=True), worker.task_queue
         queue = home if EffectWorkflow in config.get("workflows", ()) else messages.beside(home)
         ledger = self.engine.ledger
-        inbox = Inbox(self.engine, lambda: worker.client, queue)
+        outbox = OutboxRelay(Dispatcher(self.engine, lambda: worker.client, queue))
         jobs = [
             Job(f"{home}: second worker", partial(self._serve_beside, worker)),
-            Job(f"{home}: accepted requests", inbox.drain, 1),
+            Job(f"{home}: accepted requests", outbox.drain, 1),
             Job("schema", partial(ledger.read, schema.is_current, ledger.database), 5),
             Job("health report", self.engine.health.publish, 1),
         ]

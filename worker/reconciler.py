@@ -14,12 +14,12 @@ from onceward.activities.engine import Engine
 from onceward.activities.waiting import LONGEST_WAIT, heartbeating
 from onceward.core import messages
 from onceward.core.errors import LedgerUnavailable
-from onceward.core.messages import Ticket
 from onceward.core.model.callers import Signature
 from onceward.core.model.record import Record
 from onceward.core.rules import rule
 from onceward.ledger import agenda, spending
 from onceward.worker import pruning
+from onceward.worker.dispatcher import Dispatcher
 from onceward.worker.schedule import BACKSTOP
 from onceward.worker.sweeps import sweep
 
@@ -87,11 +87,12 @@ class Reconciler:
         """A step that fails is reported, and the pass goes on."""
         loop, ledger = asyncio.get_running_loop(), self._ledger
         types, step = self._engine.routes.names, self._engine.health.watching
+        dispatcher = Dispatcher(self._engine, lambda: client, task_queue)
         now, stop_at = await ledger.now(), loop.time() + PASS_TIME
         while loop.time() < stop_at:
             if due := await ledger.read(agenda.due, types, now, PAGE):
                 with step("reconciler: drivers"):
-                    await self._restart(client, task_queue, [it for it in due if it.accepted])
+                    await dispatcher.restart([it for it in due if it.accepted])
                 with step("reconciler: owners"):
                     await self._notice_leavers(client, due)
                 with step("reconciler: signals"):
@@ -156,28 +157,6 @@ class Reconciler:
                 if not caller.workflow_id or caller.workflow_id in gone
             )
         )
-        _raise_first(errors)
-
-    @rule("what the service owns has a driver")
-    async def _restart(self, client: Client, task_queue: str, accepted: list[Record]) -> None:
-        if not accepted:
-            return
-        ids = [record.effect_id for record in accepted]
-        drivers = await self._ledger.read(agenda.workflows_of, ids)
-        known = {
-            id_ for each in drivers.values() for id_ in each if id_.endswith(dispatch.ACCEPTED)
-        }
-        errors: list[Exception] = []
-        if gone := await dispatch.gone(client, known, errors=errors):
-            await self._ledger.run(agenda.dismiss, list(gone))
-        live = known - gone
-        if tickets := [
-            Ticket(record.effect_id, record.subject.effect_type)
-            for record in accepted
-            if live.isdisjoint(drivers[record.effect_id])
-        ]:
-            log.info("restarting accepted effects", extra={"count": len(tickets)})
-            await dispatch.start_accepted(client, self._ledger, task_queue, tickets)
         _raise_first(errors)
 
 

@@ -51,6 +51,14 @@ def before_sending(draft: Draft, declared: Declaration) -> Step | None:
     return None
 
 
+def not_before(draft: Draft, declared: Declaration) -> float | None:
+    """Until when there is no point in asking about an effect that it holds, and that is unsent."""
+    if draft.record.hold is not Hold.BREAKER or draft.record.round.sends:
+        return None
+    step = before_sending(draft, declared)
+    return step.until if isinstance(step, Wait) else None
+
+
 def held(draft: Draft, declared: Declaration) -> None:
     breaker = _of(draft, declared)
     _put(draft, declared, replace(breaker, backlog=breaker.backlog + 1))

@@ -63,6 +63,10 @@ class Told(Struct, frozen=True):
     withdrawn: bool = False
     """It is denied only because its own activity gave up."""
 
+    @property
+    def ends_wait(self) -> bool:
+        return (self.outcome.kind.final and not self.following) or self.last
+
 
 Move: TypeAlias = Claim | Probe | Told
 

@@ -18,7 +18,7 @@ from temporalio.exceptions import ApplicationError, CancelledError
 
 from onceward.activities import calls
 from onceward.activities.engine import Engine
-from onceward.activities.waiting import LINGER, SHORT_WAIT, enlist
+from onceward.activities.waiting import enlist, ledger_outage, short_pauses, wait
 from onceward.core import messages
 from onceward.core.errors import ConfigError, InvalidEffect, LedgerUnavailable
 from onceward.core.messages import Purpose
@@ -26,7 +26,7 @@ from onceward.core.model.callers import Caller
 from onceward.core.model.effects import Route
 from onceward.core.model.identity import clean_name
 from onceward.core.model.lookalikes import Alias
-from onceward.core.model.outcome import Receipt, lacks_result, summary, unreachable
+from onceward.core.model.outcome import Receipt, lacks_result, summary
 from onceward.core.model.states import OutcomeKind, State
 from onceward.core.protocol import withdrawal
 from onceward.core.protocol.moves import Told
@@ -171,9 +171,7 @@ class Guard(worker.Interceptor):
                 call.returned += [] if leaving else await self._result(guarded, call, receipt)
                 return told if call.returned else Told(lacks_result(told.outcome))
         except LedgerUnavailable as error:
-            activity.logger.warning(str(error))
-            unsure = unreachable(call.intent.subject.effect_id, error)
-            return Told(unsure, min(activity.info().attempt, 10))
+            return ledger_outage(call.intent.subject.effect_id, error)
         return told
 
     async def _perform(self, guarded: Guarded, call: Call, task: Task) -> Told:
@@ -189,19 +187,18 @@ class Guard(worker.Interceptor):
             attempts=allowed if task.purpose is Purpose.RETRY and task.time_left > 0 else 0,
             route=self._timed(spec, info),
         )
-        limits = (info.heartbeat_timeout, info.start_to_close_timeout)
-        stop_at = clock() + min(
-            LINGER, task.time_left, *(it.total_seconds() / 2 if it else math.inf for it in limits)
-        )
-        while True:
-            told = await perform()
-            if _unsent(told) and call.error and non_retryable(call.error, call.policy):
-                return await self._engine.give_up(call.intent, call.caller)
+        timeouts = filter(None, (info.heartbeat_timeout, info.start_to_close_timeout))
+        patience = min([task.time_left, *(it.total_seconds() / 2 for it in timeouts)])
+        sleep = short_pauses(clock() + patience)
+
+        async def pause(told: Told) -> bool:
             # After a send, it is for the activity's own retry policy to allow another.
-            brief = told.delay and told.delay <= SHORT_WAIT and clock() + told.delay < stop_at
-            if told.outcome.kind.final or call.error or not (brief and told.delay):
-                return told
-            await asyncio.sleep(told.delay)
+            return not call.error and await sleep(told)
+
+        told = await wait(perform, pause)
+        if _unsent(told) and call.error and non_retryable(call.error, call.policy):
+            return await self._engine.give_up(call.intent, call.caller)
+        return told
 
     def _client(self) -> Client:
         return self.clients[activity.info().namespace]()

@@ -18,6 +18,7 @@ from onceward.service.config.settings import Settings
 from onceward.service.runtime import cluster
 from onceward.service.runtime.metrics import Metrics
 from onceward.worker.binding import Binding
+from onceward.worker.dispatcher import Dispatcher
 from onceward.worker.intake import Intake
 from onceward.worker.plugin import Onceward
 from onceward.worker.supervisor import Job, supervise
@@ -39,7 +40,7 @@ class Node:
         self.ledger, self.routes = self.engine.ledger, self.engine.routes
         self.client: Client | None = None
         """None until Temporal has been reached."""
-        self.intake = Intake(self.engine, self._temporal, settings.task_queue)
+        self.intake = Intake(Dispatcher(self.engine, lambda: self.client, settings.task_queue))
         self.metrics = Metrics(self.engine)
         self.operator = Operator(self.ledger, self._temporal, settings.task_queue, self.routes)
 
@@ -49,8 +50,7 @@ class Node:
         self.settings.home.mkdir(mode=0o700, parents=True, exist_ok=True)
         await self.plugin.open_for(self.settings.task_queue)
         async with cluster.provided(self.settings.home, self.engine.health) as options:
-            self.client = await cluster.connect(options, [self.plugin])
-            await self._bind()
+            await self._connect(options)
             worker = Job("worker", partial(self._work, options))
             jobs = asyncio.create_task(self._supervise([worker, *self.intake.jobs]))
             try:
@@ -74,8 +74,9 @@ class Node:
             signal.raise_signal(signal.SIGTERM)  # It must stop accepting requests too.
             raise
 
-    async def _bind(self) -> None:
-        """At once, where the plugin waits for an effect, since the service accepts them itself."""
+    async def _connect(self, options: dict[str, Any]) -> None:
+        """This binds the ledger at once, since the service accepts effects before they are sent."""
+        self.client = await cluster.connect(options, [self.plugin])
         if client := self.client:
             with suppress(RPCError):  # The first effect asks again.
                 await Binding(self.ledger, lambda: client, self.settings.task_queue).check(
@@ -84,8 +85,7 @@ class Node:
 
     async def _work(self, options: dict[str, Any]) -> None:
         if self.client is None:
-            self.client = await cluster.connect(options, [self.plugin])
-            await self._bind()
+            await self._connect(options)
         if self.client is None:
             raise ConnectionError("Temporal can't be reached")
         async with cluster.worker_for(self.client, self.settings.task_queue):

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from onceward import Absent, Ambiguous, Destination, Indeterminate, Match, NotSent, Ok, Present
-from onceward.activities import backlog
+from onceward.activities import not_before
 from onceward.activities.waiting import together
 from onceward.core.model.effects import intent_of
 from onceward.core.model.states import Hold
@@ -101,7 +101,7 @@ async def test_a_breaker_that_keeps_opening_starves_no_effect(tmp_path):
         assert {*map(str, range(40))} <= {*provider.made}
 
 
-async def test_a_driver_asks_about_the_head_of_its_backlog_and_delivers_all_of_it(tmp_path):
+async def test_a_driver_asks_about_nothing_that_is_held_and_delivers_all_of_it(tmp_path):
     async with counter_in(tmp_path, provider := Provider()) as counter:
         provider.answer = lambda _: NotSent("HTTP 429", 20)
         await ask(counter, "first")
@@ -113,14 +113,13 @@ async def test_a_driver_asks_about_the_head_of_its_backlog_and_delivers_all_of_i
             return await counter.engine.resume(subject.effect_id, subject.effect_type)
 
         async def attempt():
-            turns = [(it.subject.effect_id, partial(resume, it.subject)) for it in intents]
-            answers = await together(
-                [turn() for _, turn in await backlog.queued(counter.ledger, turns)]
-            )
+            steps = {it.subject.effect_id: partial(resume, it.subject) for it in intents}
+            due = await not_before.skip_held(counter.engine, steps)
+            answers = await together([step() for step in due.values()])
             return [told.delay for told in answers if not told.outcome.kind.final]
 
         delays = await attempt()
-        assert len(asked) == backlog.FIRST_WAVE
+        assert (asked, len(delays)) == ([], 1)
         provider.recover()
         give_up_at = counter.now + 45
         while delays and counter.now < give_up_at:
@@ -136,17 +135,12 @@ async def test_the_drivers_of_one_backlog_come_back_at_different_times(tmp_path)
         await ask(counter, "first")
         intents = [intent_of(Refund(order_id=str(n)), "acme") for n in range(8)]
         await asyncio.gather(*(counter.engine.accept(it, FIRST) for it in intents))
-        first = intents[0].subject
-        held = await counter.engine.resume(first.effect_id, first.effect_type)
-
-        async def alike():
-            return held
-
-        drivers = [
-            await backlog.queued(counter.ledger, [(it.subject.effect_id, alike)]) for it in intents
-        ]
-        later = [(await turn()).delay - held.delay for [(_, turn)] in drivers]
-        assert 0 <= min(later) < max(later) - backlog.STAGGER / 2 < backlog.STAGGER / 2
+        later = []
+        for subject in (it.subject for it in intents):
+            resume = partial(counter.engine.resume, subject.effect_id, subject.effect_type)
+            due = await not_before.skip_held(counter.engine, {subject.effect_id: resume})
+            later.append((await due[subject.effect_id]()).delay - (await resume()).delay)
+        assert 0 <= min(later) < max(later) - not_before.JITTER / 2 < not_before.JITTER / 2
 
 
 async def test_no_trial_is_risked_while_the_probe_fails_for_five_minutes(tmp_path):

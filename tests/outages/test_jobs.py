@@ -30,6 +30,7 @@ from onceward.service.runtime import doctor as checks
 from onceward.service.runtime.node import Node
 from onceward.service.runtime.tokens import Tokens
 from onceward.worker import reconciler, supervisor
+from onceward.worker.dispatcher import Dispatcher
 from onceward.worker.reconciler import Reconciler
 from onceward.worker.supervisor import Job, supervise
 from tests.outages.rig import fleet, metric
@@ -41,7 +42,7 @@ from tests.support.service import configuration, fresh
 from tests.support.waiting import eventually
 
 SERVICE_JOBS = {"worker", "intake", "outcomes", "embedded Temporal"}
-PLUGIN_JOBS = {"marks", "health report"} | {
+PLUGIN_JOBS = {"marks", "health report", "schema"} | {
     f"q: {job}" for job in ("binding", "second worker", "accepted requests", "passes", "Schedule")
 }
 
@@ -116,7 +117,7 @@ async def test_the_job_of_a_worker_that_has_only_activities(temporal_address, sq
     plugin, queue = Onceward(sqlite_url), fresh()
     client, job = (
         await Client.connect(temporal_address, plugins=[plugin]),
-        f"{queue}: tasks of format 1",
+        f"{queue}: second worker",
     )
 
     def failing():
@@ -208,7 +209,7 @@ async def in_doubt(counter, till, order, caller):
 @pytest.mark.parametrize(
     ("job", "owner", "name"),
     [
-        ("reconciler: drivers", Reconciler, "_restart"),
+        ("reconciler: drivers", Dispatcher, "restart"),
         ("reconciler: owners", dispatch, "gone"),
         ("reconciler: signals", Reconciler, "_wake_the_stirred"),
         ("reconciler: answers", agenda, "dismiss_settled"),

@@ -30,6 +30,7 @@ from onceward.core.protocol.moves import Claim
 from onceward.ledger import Ledger, Needs, controls, witnesses
 from onceward.ledger.batch import Write
 from onceward.worker import notices, supervisor
+from onceward.worker.dispatcher import Dispatcher
 from onceward.worker.intake import Intake
 from onceward.worker.reconciler import Reconciler
 from onceward.worker.restores import RestoreDetector
@@ -81,7 +82,7 @@ class Worker(Process):
 
     @cached_property
     def intake(self):
-        intake = Intake(self.engine, lambda: asyncio.sleep(0, self.world.cluster), "queue")
+        intake = Intake(Dispatcher(self.engine, lambda: self.world.cluster, "queue"))
         self.world.tasks.append(asyncio.ensure_future(supervise(intake.jobs, self.engine.health)))
         return intake
 
