@@ -15,6 +15,8 @@ from onceward.core.model.answers import Absent, Answer, Indeterminate, Match, Pr
 from onceward.core.model.declaration import Declaration, DestinationOptions, declare
 from onceward.core.model.effects import Effect, type_of
 from onceward.core.model.identity import Subject
+from onceward.core.options import Mistake
+from onceward.destinations.secrets import Made, Secrets
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,8 @@ class Destination(ABC):
     has_webhook = False
     declares_id = False
     """Its `id_field` was given, so `verify` expects an id."""
+    _known_secrets = Secrets()
+    """Onceward's own destinations put their credentials here."""
 
     def __init__(
         self, name: str, *, probes: bool, lists: bool = False, **options: Unpack[DestinationOptions]
@@ -101,7 +105,7 @@ class Destination(ABC):
         self.lists = lists
         self.declaration: Declaration = declare(probes=probes, **options)
         if (progress := self.declaration.progress) and progress.url and not self.reads_by_id:
-            raise ConfigError("progress.url: is for HTTP destinations; this one needs a probe")
+            raise Mistake("progress", "url", "is for HTTP destinations; this one needs a probe")
 
     @abstractmethod
     async def send(self, outbound: Outbound) -> Answer:
@@ -123,6 +127,10 @@ class Destination(ABC):
     def check(self, model: type[Effect]) -> None:
         """Raise `ConfigError` if effects of this type can't be sent here."""
         return
+
+    def without_secrets(self, made: Made) -> Made:
+        """An object that a send made or a probe found, as it may be stored."""
+        return self._known_secrets.scrub_object(made, self.declaration.progress)
 
     async def close(self) -> None:
         """Release connections. The destination may be used again afterwards."""

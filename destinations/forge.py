@@ -4,19 +4,21 @@ import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Any, Required, Unpack
+from typing import Annotated, Any, Required, Unpack
 
 import httpx
+from pydantic import AfterValidator
 
-from onceward.core.errors import ConfigError
 from onceward.core.model.answers import Ambiguous, Answer, Match, NotSent, Ok, Rejected
 from onceward.core.model.declaration import DestinationOptions
 from onceward.core.model.effects import Effect, type_of
+from onceward.core.options import Mistake, checked, list_of, option, required, within
 from onceward.core.values import dig
 from onceward.destinations._http import templates
-from onceward.destinations._http.auth import Source, bearer
+from onceward.destinations._http.auth import Token, bearer
 from onceward.destinations._http.destination import WireDestination
 from onceward.destinations._http.paging import Listing, scan
+from onceward.destinations._http.templates import HttpUrl, Text
 from onceward.destinations._http.wire import Reply, Request, ScanFailed, Wire
 from onceward.destinations.base import Outbound
 
@@ -32,7 +34,7 @@ _PASSES = 3
 _LIMITED = "waiting for a rate limit to end"
 
 
-class _PoliteWire(Wire):
+class _RateLimitedWire(Wire):
     """Remembers a rate limit, since GitHub bans clients that keep calling through one."""
 
     _quiet_until = 0.0
@@ -70,11 +72,43 @@ def _fill(template: str, outbound: Outbound) -> str:
     return templates.fill_text(template, outbound.fields)
 
 
-class _Options(DestinationOptions, total=False):
-    token: Required[str | Source]
-    url: str | None
-    author: str | None
-    body: str
+def _server_url(url: str) -> str:
+    if re.search(r"[?#{]", url):
+        raise Mistake("give the server's address alone, with no query or placeholder")
+    return url
+
+
+def _issue_template(issue: str) -> str:
+    if not templates.placeholders(issue) and not issue.isdecimal():
+        raise Mistake('give a number, or a field such as "{issue}"')
+    return issue
+
+
+class _ForgeOptions(DestinationOptions, total=False):
+    token: Required[Annotated[Token, required("A token that may read and write issues.")]]
+    url: Annotated[
+        Annotated[HttpUrl, AfterValidator(_server_url)] | None,
+        option(None, "The API's root. Gitea needs it."),
+    ]
+    author: Annotated[str | None, option(None, "The login that the token writes as.")]
+    body: Annotated[Text, option("{body}", "A template over the effect's fields.")]
+
+
+class IssueOptions(_ForgeOptions, total=False):
+    title: Annotated[Text, option("{title}", "A template over the effect's fields.")]
+    labels: Annotated[
+        Sequence[str | int],
+        list_of(str | int, "a list of labels"),
+        option((), "Names on GitHub, and ids on Gitea."),
+    ]
+
+
+class CommentOptions(_ForgeOptions, total=False):
+    issue: Annotated[
+        str,
+        AfterValidator(_issue_template),
+        option("{issue}", "A template that gives the issue's number."),
+    ]
 
 
 class _Forge(WireDestination):
@@ -84,32 +118,21 @@ class _Forge(WireDestination):
     _QUERY: Mapping[str, str] = {}
     _NEXT_PAGE: str
     _TOTAL: str | None = None
-    _wire: _PoliteWire
+    _wire: _RateLimitedWire
 
-    def __init__(
-        self,
-        name: str,
-        repository: str,
-        *,
-        token: str | Source,
-        url: str | None = None,
-        author: str | None = None,
-        body: str = "{body}",
-        **options: Unpack[DestinationOptions],
-    ) -> None:
-        if options.get("key_window") is not None:
-            raise ConfigError("key_window: this server ignores idempotency keys; remove it")
-        super().__init__(name, probes=True, **options)
-        url = self._DEFAULT_URL if url is None else url
-        templates.check_url("url", url)
-        if re.search(r"[?#{]", url):
-            raise ConfigError("url: give the server's address alone, with no query or placeholder")
+    def __init__(self, name: str, repository: str, options: _ForgeOptions) -> None:
+        if options["key_window"] is not None:
+            raise Mistake("key_window", "this server ignores idempotency keys; remove it")
+        wire = _RateLimitedWire(self._HEADERS, (), bearer(options["token"]))
+        super().__init__(name, wire, options, probes=True)
+        with within("url"):
+            url = templates.check_url(options["url"] or self._DEFAULT_URL)
         if not _REPOSITORY.fullmatch(repository):
-            raise ConfigError('repository: write it as "owner/name"')
+            raise Mistake("repository", 'write it as "owner/name"')
         self._api = url.rstrip("/").removesuffix(self._API) + self._API
-        self._issues = f"{self._api}/repos/{repository}/issues"
-        self._author, self._texts = author, {"body": body}
-        self._wire = _PoliteWire(self._HEADERS, (), bearer("token", token))
+        self._repository = f"{self._api}/repos/{repository}"
+        self._issues = f"{self._repository}/issues"
+        self._author, self._texts = options["author"], {"body": options["body"]}
 
     def _collection(self, outbound: Outbound) -> str:
         """Where the object is created and listed."""
@@ -121,7 +144,7 @@ class _Forge(WireDestination):
         # On the first line, no open code fence can expose the stamp and no length limit can cut it.
         return {"body": f"{_stamp(outbound.reference)}\n\n{text}"}
 
-    async def _obstacle(self, outbound: Outbound) -> Answer | None:
+    async def _preflight(self, outbound: Outbound) -> Answer | None:
         pause = self._wire.pause
         return NotSent(_LIMITED, pause) if pause else None
 
@@ -130,14 +153,13 @@ class _Forge(WireDestination):
         for setting, template in self._texts.items():
             used = templates.placeholders(template)
             if unknown := used - declared.roles.keys():
-                raise ConfigError(
-                    f"{setting}: {declared.name} has no field {min(unknown)}; add it, or set "
-                    f"{setting} to a template over {', '.join(declared.roles)}"
+                raise Mistake(
+                    setting,
+                    f"{declared.name} has no field {min(unknown)}; add it, or set "
+                    f"{setting} to a template over {', '.join(declared.roles)}",
                 )
             if setting != "body" and used and used <= declared.optional:
-                raise ConfigError(
-                    f"{setting}: {min(used)} is optional in {declared.name}; require it"
-                )
+                raise Mistake(setting, f"{min(used)} is optional in {declared.name}; require it")
 
     def request(self, outbound: Outbound) -> Request:
         return "POST", self._collection(outbound), *templates.as_json(self._content(outbound))
@@ -153,8 +175,10 @@ class _Forge(WireDestination):
             return NotSent(reason, wait)
         if status in _REFUSED or (status == 403 and _ABOUT_THE_ISSUE.search(reply.body)):
             return Rejected(reason)
-        advice = "; it has moved" * (status < 400) + "; check the token, url and repository"
-        return NotSent(reason + advice) if status in _ABOUT_US else None
+        if status not in _ABOUT_US:
+            return None
+        moved = "; it has moved" if status < 400 else ""
+        return NotSent(f"{reason}{moved}; check the token, url and repository")
 
     async def _find(self, outbound: Outbound, matches: dict[str, Match]) -> None:
         if self._wire.pause:
@@ -215,21 +239,15 @@ class _Forge(WireDestination):
 
 
 class _Issues(_Forge):
-    def __init__(
-        self,
-        name: str,
-        repository: str,
-        *,
-        title: str = "{title}",
-        labels: Sequence[str | int] = (),
-        **options: Unpack[_Options],
-    ) -> None:
-        super().__init__(name, repository, **options)
-        self._texts = {"title": title, **self._texts}
+    def __init__(self, name: str, repository: str, **options: Unpack[IssueOptions]) -> None:
+        options = checked(IssueOptions, options)
+        super().__init__(name, repository, options)
+        self._texts = {"title": options["title"], **self._texts}
+        labels = options["labels"]
         kind, what = (int, "ids") if isinstance(self, _Gitea) else (str, "names")
-        if isinstance(labels, str) or not all(type(label) is kind for label in labels):
-            raise ConfigError(f"labels: this server takes a list of label {what}")
-        self._labels = {"labels": [*labels]} if labels else {}
+        if not all(type(label) is kind for label in labels):
+            raise Mistake("labels", f"this server takes a list of label {what}")
+        self._labels = {"labels": labels} if labels else {}
 
     def _content(self, outbound: Outbound) -> dict[str, object]:
         title = " ".join(_fill(self._texts["title"], outbound).split())
@@ -237,24 +255,24 @@ class _Issues(_Forge):
 
 
 class _Comments(_Forge):
-    def __init__(
-        self, name: str, repository: str, *, issue: str = "{issue}", **options: Unpack[_Options]
-    ) -> None:
-        super().__init__(name, repository, **options)
-        self._texts = {"issue": issue, **self._texts}
-        if not templates.placeholders(issue) and not issue.isdecimal():
-            raise ConfigError('issue: give a number, or a field such as "{issue}"')
+    def __init__(self, name: str, repository: str, **options: Unpack[CommentOptions]) -> None:
+        options = checked(CommentOptions, options)
+        super().__init__(name, repository, options)
+        self._texts = {"issue": options["issue"], **self._texts}
 
-    async def send(self, outbound: Outbound) -> Answer:
-        answer = await super().send(outbound)
-        # A token that may not write, or can't see the repository, gets these answers too.
-        if isinstance(answer, NotSent) and re.match(r"HTTP (30.|404|410)", answer.reason):
-            urls = self._issues.removesuffix("/issues"), self._issue(outbound)
-            home, issue = [await self._wire.send(outbound, "GET", it, {}, b"") for it in urls]
-            visible = isinstance(home, Reply) and self._match(home.json()).id
-            if visible and isinstance(issue, Reply) and issue.status in _MISSING:
-                return Rejected(f"the issue is missing or has moved ({answer.reason[:8]})")
-        return answer
+    async def _answer(self, outbound: Outbound, reply: Reply) -> Answer:
+        return await self._issue_is_missing(outbound, reply) or self.classify(reply)
+
+    async def _issue_is_missing(self, outbound: Outbound, reply: Reply) -> Rejected | None:
+        """A token that may not write, or can't see the repository, gets the same statuses."""
+        if reply.status not in _MISSING:
+            return None
+        repository = await self._wire.send(outbound, "GET", self._repository, {}, b"")
+        issue = await self._wire.send(outbound, "GET", self._issue(outbound), {}, b"")
+        visible = isinstance(repository, Reply) and self._match(repository.json()).id
+        if visible and isinstance(issue, Reply) and issue.status in _MISSING:
+            return Rejected(f"the issue is missing or has moved (HTTP {reply.status})")
+        return None
 
     def _issue(self, outbound: Outbound) -> str:
         number = _fill(self._texts["issue"], outbound)
@@ -307,13 +325,14 @@ class GiteaComments(_Comments, _Gitea):
 
     _NEXT_PAGE = "none"
 
-    async def _obstacle(self, outbound: Outbound) -> Answer | None:
-        if obstacle := await super()._obstacle(outbound):
-            return obstacle
+    async def _preflight(self, outbound: Outbound) -> Answer | None:
+        if refusal := await super()._preflight(outbound):
+            return refusal
         # A comment on a missing issue gets a 500, which would leave the effect in doubt for good.
         reply = await self._wire.send(outbound, "GET", self._issue(outbound), {}, b"")
         if not isinstance(reply, Reply):
             return NotSent(reply.reason)
         if reply.status == httpx.codes.OK:
             return None
-        return self._refusal(reply) or NotSent(self._wire.reason(reply))
+        refusal = self._refusal(reply) or NotSent(self._wire.reason(reply))
+        return await self._issue_is_missing(outbound, reply) or refusal

@@ -3,27 +3,46 @@
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import Any, Unpack
+from typing import Annotated, Any, Unpack
 
-from onceward.core.errors import ConfigError
+from pydantic import AfterValidator, Field, Strict
+
 from onceward.core.model.answers import Answer, Flaw, Indeterminate, Match
-from onceward.core.model.declaration import DestinationOptions, Duration, Progress, status_word
-from onceward.core.model.effects import Effect, type_of
+from onceward.core.model.declaration import (
+    DestinationOptions,
+    Duration,
+    KeyLifetime,
+    Progress,
+    status_word,
+)
+from onceward.core.model.effects import Effect, EffectType, type_of
+from onceward.core.options import (
+    Expanded,
+    Mistake,
+    check_fields,
+    checked,
+    checked_as,
+    instance_or_table,
+    list_of,
+    option,
+    within,
+)
 from onceward.core.values import dig
 from onceward.destinations._http import templates
-from onceward.destinations._http.accounts import Account, accounts_of
-from onceward.destinations._http.auth import Auth, Source
-from onceward.destinations._http.conditions import Rule
+from onceward.destinations._http.accounts import Account, ScopeTable, accounts_of
+from onceward.destinations._http.auth import AnyAuth
+from onceward.destinations._http.conditions import Rules, Statuses
 from onceward.destinations._http.destination import WireDestination
 from onceward.destinations._http.lookup import Lookup
-from onceward.destinations._http.paging import PAGING_FORMS, Listing, scan
+from onceward.destinations._http.paging import Listing, scan
 from onceward.destinations._http.replies import Reader, as_reply, statuses
-from onceward.destinations._http.templates import BUILT_IN
-from onceward.destinations._http.wire import HEADER, HEADER_NAME, Reply, Request, ScanFailed, Wire
+from onceward.destinations._http.templates import BUILT_IN, Body
+from onceward.destinations._http.wire import HEADER, Reply, Request, ScanFailed, Wire, header_name
 from onceward.destinations.base import Outbound
 from onceward.destinations.secrets import Secrets
+from onceward.destinations.tls import CaFile
 
-__all__ = ["PAGING_FORMS", "Decimals", "Encoding", "HttpDestination", "Idempotency", "Listing"]
+__all__ = ["HttpDestination", "HttpOptions", "Idempotency", "Listing"]
 
 
 class Encoding(StrEnum):
@@ -38,21 +57,82 @@ class Decimals(StrEnum):
     NUMBER = "number"
 
 
+def _method(given: str) -> str:
+    if (method := given.strip().upper()) not in ("POST", "PUT", "PATCH", "DELETE"):
+        raise Mistake("must be POST, PUT, PATCH or DELETE")
+    return method
+
+
+_HeaderName = Annotated[str, AfterValidator(lambda name: name and header_name(name))]
+
+
 @dataclass(frozen=True)
 class Idempotency:
     """The destination honours a key for this long, or "forever" if it keeps a name unique."""
 
-    window: Duration
-    header: str = ""
-    """By default `Idempotency-Key`, unless the key goes in the body."""
-    conflicts: Collection[int] = (409,)
-    """Statuses for "key in use" or "key mismatch", which show that a request did arrive."""
-    field: str | None = None
-    """The key goes at this path in the body."""
+    window: Annotated[
+        KeyLifetime, Field(description='How long a key is honoured, such as "24h" or "forever".')
+    ]
+    header: Annotated[
+        _HeaderName, Field(description="By default Idempotency-Key, unless `field` is given.")
+    ] = ""
+    conflicts: Annotated[
+        Statuses, Field(description="Statuses for a key in use, which leave the send in doubt.")
+    ] = (409,)
+    field: Annotated[
+        str | None, Field(description="The path in the body at which the key goes.")
+    ] = None
 
     def __post_init__(self) -> None:
+        check_fields(self)
         if not (self.header or self.field):
             object.__setattr__(self, "header", "Idempotency-Key")
+
+
+_AnyListing = Annotated[Listing | None, instance_or_table(Listing)]
+
+
+class HttpOptions(DestinationOptions, total=False):
+    method: Annotated[str, AfterValidator(_method), option("POST", "POST, PUT, PATCH or DELETE.")]
+    encoding: Annotated[Encoding, Strict(False), option("json", "How the body is written.")]
+    decimals: Annotated[Decimals, Strict(False), option("string", "How JSON holds a decimal.")]
+    headers: Annotated[
+        Mapping[str, Expanded] | None, option(None, "Sent with every send, probe and sweep.")
+    ]
+    auth: Annotated[AnyAuth, option(None, "Credentials that are not a fixed header.")]
+    ca_file: CaFile
+    scopes: Annotated[
+        Mapping[str, Any] | None,
+        checked_as(Mapping[str, ScopeTable] | None),
+        option(None, "Other credentials, by a pattern of scopes."),
+    ]
+    secrets: Annotated[
+        Collection[str],
+        list_of(Expanded, 'a list such as ["${TOKEN}"]'),
+        option((), "More credentials to hide, such as one that is written in the file."),
+    ]
+    body: Annotated[Body | None, option(None, "A template for the body, in place of the fields.")]
+    wrap: Annotated[str | None, option(None, "A path under which the body is put.")]
+    reference_field: Annotated[
+        str | None, option(None, "The path at which the reference is added, after wrapping.")
+    ]
+    reference_header: Annotated[
+        _HeaderName | None, option(None, "A header that carries the reference.")
+    ]
+    id_field: Annotated[
+        str | None, option(None, 'The path of the new id in the reply, or "header:NAME".')
+    ]
+    replies: Annotated[Rules, option((), "What replies prove, tried in order before the statuses.")]
+    ok: Annotated[Statuses, option((200, 201, 204), "It happened.")]
+    rejected: Annotated[Statuses, option((), "Nothing happened, and trying again is useless.")]
+    not_sent: Annotated[Statuses, option((), "Nothing happened; try again.")]
+    idempotency: Annotated[
+        Idempotency | None,
+        instance_or_table(Idempotency),
+        option(None, "Says that the provider honours idempotency keys."),
+    ]
+    probe: Annotated[_AnyListing, option(None, "Where to look for one reference.")]
+    sweep: Annotated[_AnyListing, option(None, "How to list every object.")]
 
 
 class HttpDestination(WireDestination):
@@ -60,86 +140,66 @@ class HttpDestination(WireDestination):
 
     reads_by_id = True
 
-    def __init__(
-        self,
-        name: str,
-        url: str,
-        *,
-        method: str = "POST",
-        encoding: Encoding = Encoding.JSON,
-        decimals: Decimals = Decimals.STRING,
-        headers: Mapping[str, str] | None = None,
-        auth: Auth | Mapping[str, Any] | Source | None = None,
-        ca_file: str | None = None,
-        scopes: Mapping[str, Any] | None = None,
-        secrets: Collection[str] = (),
-        body: Mapping[str, Any] | None = None,
-        wrap: str | None = None,
-        reference_field: str | None = None,
-        reference_header: str | None = None,
-        id_field: str | None = None,
-        replies: Sequence[Rule | Mapping[str, Any]] = (),
-        ok: Collection[int] = (200, 201, 204),
-        rejected: Collection[int] = (),
-        not_sent: Collection[int] = (),
-        idempotency: Idempotency | None = None,
-        probe: Listing | None = None,
-        sweep: Listing | None = None,
-        **options: Unpack[DestinationOptions],
-    ) -> None:
-        if idempotency:
-            options["key_window"] = idempotency.window
-        elif options.get("key_window") is not None:
-            raise ConfigError("key_window: use `idempotency`, which also names the header")
-        super().__init__(name, probes=probe is not None, lists=sweep is not None, **options)
-        templates.check_url("url", url)
-        self._follow_url = self.declaration.progress and self.declaration.progress.url
-        templates.check_url("progress.url", self._follow_url or url)
-        self._method = method.strip().upper()
-        if self._method not in ("POST", "PUT", "PATCH", "DELETE"):
-            raise ConfigError("method: must be POST, PUT, PATCH or DELETE")
-        self._encode = (
-            templates.as_form if Encoding(encoding) is Encoding.FORM else templates.as_json
+    def __init__(self, name: str, url: str, **options: Unpack[HttpOptions]) -> None:
+        options = checked(HttpOptions, options)
+        with within("url"):
+            templates.check_url(url)
+        options["key_window"] = _key_window(options)
+        probe, sweep, scopes = options["probe"], options["sweep"], options["scopes"] or {}
+        ca_file = str(options["ca_file"]) if options["ca_file"] else None
+        secrets = Secrets(options["secrets"])
+        self._accounts = accounts_of(
+            url, options["headers"] or {}, options["auth"], scopes, secrets, ca_file
         )
-        self._decimals, self._body, self._wrap = Decimals(decimals), body, wrap
-        key, key_field = idempotency, idempotency and idempotency.field
-        key_header = key and key.header
-        self._stamp_headers = [name for name in (reference_header, key_header) if name]
-        self._stamp_fields = [path for path in (reference_field, key_field) if path]
-        for path in self._stamp_fields if body is not None and not wrap else ():
-            if isinstance(holder := dig(body, path.rpartition(".")[0]), str) and "{" not in holder:
-                raise ConfigError(f"body: has no place for the reference at {path}")
-        for header in self._stamp_headers:
-            if not HEADER_NAME.fullmatch(header):
-                raise ConfigError(f"{header!r} can't name a header; use letters, digits and -")
-        by_status = statuses(ok, rejected, not_sent, key.conflicts if key else ())
-        self.reader = Reader(replies or (), id_field, self.declaration.progress, by_status)
+        wire = self._accounts[""].wire
+        super().__init__(name, wire, options, probes=probe is not None, lists=sweep is not None)
+        self._set_up_request(options)
+        self._set_up_replies(options)
+        self._probe = self._lookup(probe) if probe else None
+        self._sweep = self._lookup(sweep) if sweep else None
+        if sweep and templates.placeholders([sweep.url, sweep.body, sweep.match]):
+            raise Mistake("sweep", "url", "lists every object, so it takes no {placeholder}")
+        self._declare_accounts(scopes, probe)
+
+    def _set_up_request(self, options: HttpOptions) -> None:
+        self._method, self._decimals = options["method"], options["decimals"]
+        self._body, self._wrap = options["body"], options["wrap"]
+        as_form = options["encoding"] is Encoding.FORM
+        self._encode = templates.as_form if as_form else templates.as_json
+        headers, paths = [options["reference_header"]], [options["reference_field"]]
+        if key := options["idempotency"]:
+            headers.append(key.header)
+            paths.append(key.field)
+        self._stamp_headers = [header for header in headers if header]
+        self._stamp_fields = [path for path in paths if path]
+        if self._body is not None and not self._wrap:
+            for path in self._stamp_fields:
+                parent = dig(self._body, path.rpartition(".")[0])
+                if isinstance(parent, str) and "{" not in parent:
+                    raise Mistake("body", f"has no place for the reference at {path}")
+
+    def _set_up_replies(self, options: HttpOptions) -> None:
+        progress = self.declaration.progress
+        self._follow_url = progress.url if progress else None
+        if self._follow_url:
+            with within("progress", "url"):
+                templates.check_url(self._follow_url)
+        conflicts = key.conflicts if (key := options["idempotency"]) else ()
+        by_status = statuses(options["ok"], options["rejected"], options["not_sent"], conflicts)
+        self.reader = Reader(options["replies"], options["id_field"], progress, by_status)
         self.declares_id = self.reader.needs_id
         self.id_field = "id" if self.reader.id_field.startswith(HEADER) else self.reader.id_field
-        ca_file = ca_file and str(ca_file)
-        self._accounts = accounts_of(
-            url, headers or {}, auth, scopes or {}, Secrets(secrets), ca_file
-        )
-        self._wire = self._accounts[""].wire
-        self._probe, self._sweep = (self._lookup(it) if it else None for it in (probe, sweep))
-        if sweep and templates.placeholders([sweep.url, sweep.body, sweep.match]):
-            raise ConfigError("sweep.url: lists every object, so it takes no {placeholder}")
+
+    def _declare_accounts(self, scopes: Mapping[str, ScopeTable], probe: Listing | None) -> None:
         by_facts = bool(probe and probe.match)
-        one_scope = by_facts and not self._tells_scopes_apart(probe)
-        tables = list((scopes or {}).values())
+        one_scope = by_facts and probe is not None and not _tells_scopes_apart(probe)
+        tables = list(scopes.values())
         if one_scope and any(tables.count(it) > 1 for it in tables):
-            raise ConfigError(
-                "probe.match: can't tell apart scopes that share an account; add {scope}"
+            raise Mistake(
+                "probe", "match", "can't tell apart scopes that share an account; add {scope}"
             )
         self.declaration = replace(
-            self.declaration, accounts=tuple(scopes or ()), one_scope=one_scope, by_facts=by_facts
-        )
-
-    @staticmethod
-    def _tells_scopes_apart(probe: Listing | None) -> bool:
-        asked = templates.placeholders(probe and [probe.url, probe.body])
-        return "scope" in asked or not templates.placeholders(probe and probe.match).isdisjoint(
-            BUILT_IN
+            self.declaration, accounts=tuple(scopes), one_scope=one_scope, by_facts=by_facts
         )
 
     def _lookup(self, listing: Listing) -> Lookup:
@@ -150,9 +210,9 @@ class HttpDestination(WireDestination):
         )
         stamped = self._stamp_fields or self._stamp_headers or templated
         if not (listing.match or (stamped and (path or addressed))):
-            raise ConfigError(
-                "reference_field: a probe can find only a reference that was sent; "
-                "name the field that carries it"
+            raise Mistake(
+                "reference_field",
+                "a probe can find only a reference that was sent; name the field that carries it",
             )
         listing = replace(listing, id_field=listing.id_field or self.id_field)
         by_address = bool(addressed and not listing.reference_field)
@@ -163,34 +223,26 @@ class HttpDestination(WireDestination):
         return str(self._probe or "")
 
     def check(self, model: type[Effect]) -> None:
-        declared, probe = type_of(model), self._probe and self._probe.listing
-        needed = [[it.url for it in self._accounts.values()], probe and [probe.url, probe.match]]
-        needed.append([(self._follow_url or "").replace("{destination_id}", "")])
-        used = templates.placeholders([needed, self._body, probe and probe.body])
-        if unknown := used - declared.roles.keys() - BUILT_IN:
-            raise ConfigError(
-                f"{{{min(unknown)}}} is not a field of {declared.name}; "
-                f"use one of {', '.join([*declared.roles, *sorted(BUILT_IN)])}"
-            )
-        if unset := templates.placeholders(needed) & declared.optional:
-            raise ConfigError(f"url: {min(unset)} is optional in {declared.name}; require it")
-        if clash := used & BUILT_IN & declared.roles.keys():
-            raise ConfigError(f"{{{min(clash)}}} is both built in and a field; rename the field")
+        declared = type_of(model)
+        # An optional field can be left out of a body, but not out of an address or a match.
+        needed = templates.placeholders([account.url for account in self._accounts.values()])
+        needed |= templates.placeholders(self._follow_url) - {"destination_id"}
+        in_bodies = templates.placeholders(self._body)
+        probe = self._probe.listing if self._probe else None
+        if probe:
+            needed |= templates.placeholders([probe.url, probe.match])
+            in_bodies |= templates.placeholders(probe.body)
+        templates.check_placeholders(needed | in_bodies, declared)
+        if unset := needed & declared.optional:
+            raise Mistake("url", f"{min(unset)} is optional in {declared.name}; require it")
         taken = declared.roles.keys() & set(self._stamp_fields)
         if self._body is None and not self._wrap and taken:
-            raise ConfigError(
-                f"reference_field: would overwrite the field {min(taken)} of {declared.name}; "
-                "choose another"
+            raise Mistake(
+                "reference_field",
+                f"would overwrite the field {min(taken)} of {declared.name}; choose another",
             )
-        if (
-            probe
-            and probe.match
-            and (left := {*declared.identity} - templates.placeholders(probe.match))
-        ):
-            raise ConfigError(
-                f"probe.match: leaves out {{{min(left)}}}, so it would take another effect of "
-                f"{declared.name} for this one; use every identity field"
-            )
+        if probe and probe.match:
+            _check_match(probe.match, declared)
 
     def request(self, outbound: Outbound) -> Request:
         known = self._known(outbound)
@@ -226,7 +278,7 @@ class HttpDestination(WireDestination):
                 async for item in self._scan(lookup, self._accounts[pattern], {}):
                     found = self._match(item, lookup, lookup.stamp_on(item))
                     matches[found.id] = found
-            return [*map(self._scrubbed, matches.values())]
+            return [*map(self.without_secrets, matches.values())]
 
         return await self._within(self.declaration.probe_timeout, everything())
 
@@ -289,3 +341,28 @@ class HttpDestination(WireDestination):
         suspect = self.reader.suspects(item, by_facts=lookup.facts)
         flaw = Flaw.IGNORED if void else Flaw.SUSPECT if suspect else None
         return Match(found, item, reference, flaw=flaw)
+
+
+def _key_window(options: HttpOptions) -> Duration | None:
+    idempotency = options["idempotency"]
+    if options["key_window"] is None:
+        return idempotency.window if idempotency else None
+    if idempotency:
+        raise Mistake("key_window", "idempotency.window already says this; remove it")
+    raise Mistake("key_window", "use `idempotency`, which also names the header")
+
+
+def _tells_scopes_apart(probe: Listing) -> bool:
+    if "scope" in templates.placeholders([probe.url, probe.body]):
+        return True
+    return bool(templates.placeholders(probe.match) & BUILT_IN)
+
+
+def _check_match(match: Mapping[str, Any], declared: EffectType) -> None:
+    if left_out := {*declared.identity} - templates.placeholders(match):
+        raise Mistake(
+            "probe",
+            "match",
+            f"leaves out {{{min(left_out)}}}, so it would take another effect of "
+            f"{declared.name} for this one; use every identity field",
+        )

@@ -1,12 +1,12 @@
 """A tool of somebody else's MCP server, as a destination."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Unpack
 
 from onceward.core import values
-from onceward.core.errors import ConfigError, needs_extra
+from onceward.core.errors import needs_extra
 from onceward.core.model.answers import (
     Ambiguous,
     Answer,
@@ -17,15 +17,14 @@ from onceward.core.model.answers import (
     Rejected,
     Sighting,
 )
-from onceward.core.model.declaration import DestinationOptions
+from onceward.core.model.declaration import common_options
 from onceward.core.model.effects import Effect, type_of
+from onceward.core.options import Mistake, checked
 from onceward.core.values import brief
 from onceward.destinations._http import templates
-from onceward.destinations._http.conditions import Rule
 from onceward.destinations._http.replies import Reader
 from onceward.destinations.base import Destination, Outbound
-from onceward.destinations.secrets import Made
-from onceward.destinations.tool_probes import ToolProbe
+from onceward.destinations.mcp_options import McpOptions
 from onceward.destinations.tool_results import ToolResult
 from onceward.destinations.upstream import Upstream, UpstreamDown
 
@@ -41,48 +40,37 @@ class McpDestination(Destination):
     watched = False
 
     def __init__(
-        self,
-        name: str,
-        upstream: Upstream,
-        tool: str,
-        *,
-        arguments: Mapping[str, Any] | None = None,
-        decimals: str = "string",
-        id_field: str | None = None,
-        replies: Sequence[Rule] = (),
-        probe: ToolProbe | None = None,
-        **options: Unpack[DestinationOptions],
+        self, name: str, upstream: Upstream, tool: str, **options: Unpack[McpOptions]
     ) -> None:
-        super().__init__(name, probes=probe is not None, **options)
-        self.reader = Reader(replies, id_field, self.declaration.progress)
-        self.upstream, self.tool, self.id_field = upstream, tool, self.reader.id_field
-        self.declares_id = self.reader.needs_id
-        self._arguments, self._probe, self._as_text = arguments, probe, decimals == "string"
+        options = checked(McpOptions, options)
+        arguments, probe = options["arguments"], options["probe"]
+        super().__init__(name, probes=probe is not None, **common_options(options))
+        declared = self.declaration
+        self.upstream, self.tool, self._known_secrets = upstream, tool, upstream.secrets
+        self.reader = Reader(options["replies"], options["id_field"], declared.progress)
+        self.id_field, self.declares_id = self.reader.id_field, self.reader.needs_id
+        self._arguments, self._probe = arguments, probe
+        self._decimals_as_text = options["decimals"] == "string"
         self._sent = set(arguments or ())
-        declared, stamped = self.declaration, "reference" in templates.placeholders(arguments)
         if tool in upstream.passed:
-            raise ConfigError(
-                f"tool: {tool} is also in its upstream's pass, where nothing guards it"
-            )
+            raise Mistake("tool", f"{tool} is also in its upstream's pass, where nothing guards it")
         if probe and probe.tool == tool:
-            raise ConfigError(f"probe: {tool} is the tool that acts, so each look would repeat it")
+            raise Mistake("probe", f"{tool} is the tool that acts, so each look would repeat it")
         if any(rule.status or rule.headers for rule in self.reader.rules):
-            raise ConfigError("replies: a tool's result has no status; use where, has or contains")
-        if (probe or declared.key_window) and not stamped:
-            raise ConfigError("arguments: a probe or a key needs {reference} in one of them")
+            raise Mistake("replies", "a tool's result has no status; use where, has or contains")
+        if (probe or declared.key_window) and "reference" not in templates.placeholders(arguments):
+            raise Mistake("arguments", "a probe or a key needs {reference} in one of them")
         if probe and not probe.proves_absence and (declared.settle_within or declared.probe_first):
-            raise ConfigError(
-                "probe: settle_within and probe_first need one that can prove absence; give it "
-                'items, and has_more or next_page = "none"'
+            raise Mistake(
+                "probe",
+                "settle_within and probe_first need one that can prove absence; give it "
+                'items, and has_more or next_page = "none"',
             )
 
     def check(self, model: type[Effect]) -> None:
         declared = type_of(model)
         used = templates.placeholders([self._arguments, self._probe and self._probe.arguments])
-        if unknown := used - declared.roles.keys() - templates.BUILT_IN:
-            raise ConfigError(f"{{{min(unknown)}}} is not a field of {declared.name}")
-        if clash := used & templates.BUILT_IN & declared.roles.keys():
-            raise ConfigError(f"{{{min(clash)}}} is both built in and a field; rename the field")
+        templates.check_placeholders(used, declared)
         self._sent = set(declared.roles if self._arguments is None else self._arguments)
 
     def calls(self) -> list[tuple[str, set[str]]]:
@@ -142,7 +130,7 @@ class McpDestination(Destination):
                 return Ambiguous(brief(f"{self.tool} may only be quoting its arguments: {result}"))
         kept = result.kept(progress.field if progress else None)
         answer = self.reader.answer(parts, kept, f"{self.tool} said: {result}")
-        return self._scrubbed(answer) if isinstance(answer, Ok) else answer
+        return self.without_secrets(answer) if isinstance(answer, Ok) else answer
 
     async def probe(self, outbound: Outbound) -> Sighting:
         if (probe := self._probe) is None:
@@ -156,17 +144,14 @@ class McpDestination(Destination):
         read = ToolResult(result, self.upstream.secrets)
         seen = probe.sighting(read, arguments, outbound.reference, self.reader)
         if isinstance(seen, Present):
-            return Present(tuple(map(self._scrubbed, seen.matches)), seen.complete)
+            return Present(tuple(map(self.without_secrets, seen.matches)), seen.complete)
         return seen
 
     async def close(self) -> None:
         await self.upstream.close()
 
-    def _scrubbed(self, made: Made) -> Made:
-        return self.upstream.secrets.scrub_object(made, self.declaration.progress)
-
     def _filled(self, template: Mapping[str, Any] | None, outbound: Outbound) -> dict[str, Any]:
-        fields = templates.fields_of(outbound, decimals_as_text=self._as_text)
+        fields = templates.fields_of(outbound, decimals_as_text=self._decimals_as_text)
         known = fields | templates.built_in(outbound)
         filled = fields if template is None else templates.fill_body(template, known)
         # The SDK writes no decimals. A number that a float would round goes as text.

@@ -13,25 +13,34 @@ from email.header import Header
 from email.message import EmailMessage
 from email.utils import formataddr, formatdate, parseaddr
 from enum import StrEnum
-from pathlib import Path
-from typing import Unpack
+from typing import Annotated, Required, Unpack
+
+from pydantic import AfterValidator, Field, Strict
 
 from onceward.core import values
 from onceward.core.errors import ConfigError
 from onceward.core.model.answers import Ambiguous, Answer, NotSent, Ok, Rejected
-from onceward.core.model.declaration import DestinationOptions, Duration, seconds
+from onceward.core.model.declaration import (
+    Concurrency,
+    DestinationOptions,
+    Seconds,
+    common_options,
+    to_seconds,
+)
 from onceward.core.model.effects import Effect, Role, type_of
+from onceward.core.options import Expanded, Mistake, checked, checked_as, option, required
 from onceward.destinations.base import Destination, Outbound, check_field
 from onceward.destinations.secrets import Secrets
-from onceward.destinations.tls import trusting
+from onceward.destinations.tls import CaFile, trusting
 
 STAMP = "X-Onceward-Reference"
 _ATOM, _LABEL = r"[A-Za-z0-9!#$%&'*+/=?^_`{|}~-]+", r"[A-Za-z0-9-]+"
 _ADDRESS = re.compile(rf"(?!.*=\?)(?=.{{3,254}}\Z){_ATOM}(\.{_ATOM})*@{_LABEL}(\.{_LABEL})*")
 _QUIT_PATIENCE = 2.0
 # A login, a relay that is closed to us, or our own quota. A full mailbox is the recipient's.
+_LOGIN_CODES = (530, 534, 535, 538)
 _ABOUT_US = re.compile(
-    r"^SMTP 53[0458]|\b5\.(4\.5|7\.(8|9|11|57))\b|relay\w* (access )?(denied|not permitted)|"
+    r"\b5\.(4\.5|7\.(8|9|11|57))\b|relay\w* (access )?(denied|not permitted)|"
     r"(client host|sender address|helo command) rejected|"
     r"authentication (is )?required|(daily|sending|rate|hourly) (\w+ )?(quota|limit)",
     re.IGNORECASE,
@@ -47,58 +56,84 @@ class Tls(StrEnum):
 _PORTS = {Tls.STARTTLS: 587, Tls.IMPLICIT: 465, Tls.NONE: 25}
 
 
+def _host(host: str) -> str:
+    if not re.fullmatch(r"[\w.-]+|[0-9A-Fa-f.]*(:[0-9A-Fa-f.]*){2,}", host):
+        raise Mistake("give a bare name such as smtp.example.com; `port` is separate")
+    return host
+
+
+def _sender(sender: str) -> str:
+    _, address = parseaddr(sender)
+    if not (sender.isprintable() and sender.count("@") == 1 and _ADDRESS.fullmatch(address)):
+        raise Mistake('write one address, such as "Shop <shop@example.com>"')
+    return sender
+
+
+def _ascii_line(text: str) -> str:
+    if not (text.isascii() and text.isprintable()):
+        raise Mistake("must be one line of ASCII")
+    return text
+
+
+_Host = Annotated[Expanded, AfterValidator(_host)]
+_Sender = Annotated[Expanded, AfterValidator(_sender)]
+_Line = Annotated[Expanded, AfterValidator(_ascii_line)]
+
+
+class SmtpOptions(DestinationOptions, total=False):
+    host: Required[Annotated[_Host, required("The mail server's name.")]]
+    sender: Required[Annotated[_Sender, required('One address, as "Shop <shop@example.com>".')]]
+    port: Annotated[int | None, Field(ge=1, le=65535), option(None, "By default it follows `tls`.")]
+    tls: Annotated[
+        Tls | str,
+        checked_as(Annotated[Tls, Strict(False)]),
+        option("starttls", "How the connection is secured."),
+    ]
+    ca_file: CaFile
+    username: Annotated[_Line | None, option(None, "The login, with `password`.")]
+    password: Annotated[_Line | None, option(None, "The password, with `username`.")]
+    allow_plaintext_auth: Annotated[bool, option(False, 'Allows a login with tls = "none".')]
+    reply_timeout: Annotated[
+        Seconds, option("10m", "How long to wait for the reply to the final dot.")
+    ]
+    concurrency: Annotated[
+        Concurrency, option(8, "Sends in flight for each process. Mail servers allow few.")
+    ]
+
+
 class Smtp(Destination):
     """Hands one message to a mail server. The fields and options are in docs/smtp.md."""
 
     watched = False
 
-    def __init__(
-        self,
-        name: str = "smtp",
-        *,
-        host: str,
-        sender: str,
-        port: int | None = None,
-        tls: Tls | str = Tls.STARTTLS,
-        ca_file: str | Path | None = None,
-        username: str | None = None,
-        password: str | None = None,
-        allow_plaintext_auth: bool = False,
-        reply_timeout: Duration = "10m",
-        **options: Unpack[DestinationOptions],
-    ) -> None:
-        if options.get("key_window") is not None:
-            raise ConfigError("key_window: SMTP has no idempotency key; remove it")
-        # Mail servers allow one client far fewer connections than web servers do.
-        options.setdefault("concurrency", 8)
-        super().__init__(name, probes=False, **options)
-        if tls not in _PORTS:
-            raise ConfigError('tls: must be "starttls", "implicit" or "none"')
-        self._tls = Tls(tls)
-        self._host, self._port = host, _PORTS[self._tls] if port is None else port
-        if not re.fullmatch(r"[\w.-]+|[0-9A-Fa-f.]*(:[0-9A-Fa-f.]*){2,}", host):
-            raise ConfigError("host: give a bare name such as smtp.example.com; `port` is separate")
-        if not 0 < self._port < 65536:
-            raise ConfigError("port: must be from 1 to 65535")
-        display, address = parseaddr(sender)
-        if not (sender.isprintable() and sender.count("@") == 1 and _ADDRESS.fullmatch(address)):
-            raise ConfigError('sender: write one address, such as "Shop <shop@example.com>"')
+    def __init__(self, name: str = "smtp", **options: Unpack[SmtpOptions]) -> None:
+        options = checked(SmtpOptions, options)
+        if options["key_window"] is not None:
+            raise Mistake("key_window", "SMTP has no idempotency key; remove it")
+        super().__init__(name, probes=False, **common_options(options))
+        self._tls = Tls(options["tls"])
+        self._host, self._port = options["host"], options["port"] or _PORTS[self._tls]
+        display, address = parseaddr(options["sender"])
         self._sender, self._from = address, formataddr((display, address))
         self._domain = address.split("@")[1]
+        username, password, ca_file = options["username"], options["password"], options["ca_file"]
         self._login = _login(username, password)
-        if self._login and self._tls is Tls.NONE and not allow_plaintext_auth:
-            raise ConfigError(
-                "tls: without it the password travels in the clear; "
-                "turn it on, or set allow_plaintext_auth"
+        if self._login and self._tls is Tls.NONE and not options["allow_plaintext_auth"]:
+            raise Mistake(
+                "tls",
+                "without it the password travels in the clear; "
+                "turn it on, or set allow_plaintext_auth",
             )
         try:
             self._context = trusting(ca_file)
         except OSError:
-            raise ConfigError(f"ca_file: can't read PEM certificates from {ca_file}") from None
-        self._reply_timeout = seconds("reply_timeout", reply_timeout)
+            raise Mistake("ca_file", f"can't read PEM certificates from {ca_file}") from None
+        self._reply_timeout = to_seconds(options["reply_timeout"])
         # A server may quote the password as AUTH LOGIN or AUTH PLAIN encoded it.
         sent = [password, f"\0{username}\0{password}"] if password else []
-        self._secrets = Secrets([*sent, *(b64encode(each.encode()).decode() for each in sent)])
+        self._known_secrets = Secrets(
+            [*sent, *(b64encode(each.encode()).decode() for each in sent)]
+        )
 
     def check(self, model: type[Effect]) -> None:
         check_field(model, "to", str, "the address of the one recipient")
@@ -170,7 +205,7 @@ class Smtp(Destination):
             else:  # A server whose filter timed out answers 451, although the filter delivers.
                 answer = Ambiguous(self._quote(code, said))
         except Exception as error:
-            reason = values.brief(self._secrets.scrub(f"{type(error).__name__}: {error}"))
+            reason = values.brief(self._known_secrets.scrub(f"{type(error).__name__}: {error}"))
             if dotted:
                 answer = Ambiguous(f"no reply to the final dot ({reason})")
             elif isinstance(error, smtplib.SMTPDataError):
@@ -238,12 +273,14 @@ class Smtp(Destination):
         return head.encode("ascii") + content.as_bytes().removesuffix(b"\r\n") + b"\r\n"
 
     def _refusal(self, code: int, said: bytes | str) -> Answer:
-        about_us = _ABOUT_US.search(f"SMTP {code}: {' '.join(_text(said).split())}")
-        final = 500 <= code <= 599 and not about_us
-        return (Rejected if final else NotSent)(self._quote(code, said))
+        about_us = code in _LOGIN_CODES or _ABOUT_US.search(" ".join(_text(said).split()))
+        reason = self._quote(code, said)
+        return Rejected(reason) if 500 <= code <= 599 and not about_us else NotSent(reason)
 
     def _quote(self, code: int, said: bytes | str) -> str:
-        return values.brief(f"SMTP {code}: {' '.join(self._secrets.scrub(_text(said)).split())}")
+        return values.brief(
+            f"SMTP {code}: {' '.join(self._known_secrets.scrub(_text(said)).split())}"
+        )
 
 
 def _text(said: bytes | str) -> str:
@@ -255,10 +292,7 @@ def _login(username: str | None, password: str | None) -> tuple[str, str] | None
         return None
     if not username or not password:
         missing = "password" if username else "username"
-        raise ConfigError(f"{missing}: is missing; give both username and password, or neither")
-    for setting, value in (("username", username), ("password", password)):
-        if not (value.isascii() and value.isprintable()):
-            raise ConfigError(f"{setting}: must be one line of ASCII")
+        raise Mistake(missing, "is missing; give both username and password, or neither")
     return username, password
 
 

@@ -1,19 +1,22 @@
 """Refunds through Stripe's v1 API."""
 
 import re
-from typing import Any, Unpack
+from typing import Annotated, Any, Required, Unpack
 from urllib.parse import urlencode
+
+from pydantic import AfterValidator
 
 from onceward.core.errors import ConfigError
 from onceward.core.model.answers import Ambiguous, Answer, Match, NotSent, Ok, Rejected
-from onceward.core.model.declaration import DestinationOptions, Progress
+from onceward.core.model.declaration import AnyProgress, DestinationOptions, KeyWindow
 from onceward.core.model.effects import Effect, Role, type_of
+from onceward.core.options import Expanded, Mistake, checked, option, required
 from onceward.core.values import dig
-from onceward.destinations._http.auth import Source, bearer
+from onceward.destinations._http.auth import Token, Word, bearer
 from onceward.destinations._http.destination import WireDestination
 from onceward.destinations._http.paging import Listing, scan
 from onceward.destinations._http.templates import check_url, fill_text, form_encode, placeholders
-from onceward.destinations._http.wire import Reply, Request, ScanFailed, Wire, word
+from onceward.destinations._http.wire import Reply, Request, ScanFailed, Wire
 from onceward.destinations.base import Outbound, check_field
 
 API_VERSION = "2026-12-16.endive"
@@ -34,36 +37,57 @@ _REPORTED = (
     "next_action",
 )
 # A bank can send a refund back for up to 30 days.
-_PROGRESS = Progress("status", ["succeeded"], ["failed", "canceled"], "31d")
+_PROGRESS = {
+    "field": "status",
+    "succeeded": ["succeeded"],
+    "failed": ["failed", "canceled"],
+    "follow_for": "31d",
+}
+
+
+def _base_url(url: str) -> str:
+    if re.search(r"[?#]|/v1/?$", check_url(url)):
+        raise Mistake("end it before /v1, as in https://api.stripe.com")
+    return url.rstrip("/")
+
+
+def _key_window(window: float | None) -> float | None:
+    if window is not None and window > _KEY_LIFETIME:
+        raise Mistake("Stripe may forget a key after 24 hours; use no more")
+    return window
+
+
+class StripeOptions(DestinationOptions, total=False):
+    api_key: Required[Annotated[Token, required("A key that may create and list refunds.")]]
+    base_url: Annotated[
+        Expanded,
+        AfterValidator(_base_url),
+        option("https://api.stripe.com", "The API's address, without /v1."),
+    ]
+    account: Annotated[
+        Word | None, option(None, "A connected account, or a {field} or {scope} that names one.")
+    ]
+    api_version: Annotated[Word, option(API_VERSION, "Sent as Stripe-Version.")]
+    full_refunds: Annotated[
+        bool, option(False, "Lets `amount` be absent, which refunds all that is left.")
+    ]
+    key_window: Annotated[
+        KeyWindow,
+        AfterValidator(_key_window),
+        option("24h", "At most 24 hours, or false for a server that ignores keys."),
+    ]
+    progress: Annotated[AnyProgress, option(_PROGRESS, "How a refund is followed.")]
 
 
 class StripeRefunds(WireDestination):
     """One refund for each effect. The fields and options are in docs/stripe.md."""
 
-    def __init__(
-        self,
-        name: str = "stripe",
-        *,
-        api_key: str | Source,
-        base_url: str = "https://api.stripe.com",
-        account: str | None = None,
-        api_version: str = API_VERSION,
-        full_refunds: bool = False,
-        **options: Unpack[DestinationOptions],
-    ) -> None:
-        options.setdefault("key_window", _KEY_LIFETIME)
-        options.setdefault("progress", _PROGRESS)
-        super().__init__(name, probes=True, **options)
-        if (self.declaration.key_window or 0) > _KEY_LIFETIME:
-            raise ConfigError("key_window: Stripe may forget a key after 24 hours; use no more")
-        check_url("base_url", base_url)
-        if re.search(r"[?#]|/v1/?$", base_url):
-            raise ConfigError("base_url: end it before /v1, as in https://api.stripe.com")
-        headers = {"Stripe-Version": word("api_version", api_version)}
-        self._account = account if account is None else word("account", account)
-        self._wire = Wire(headers, (), bearer("api_key", api_key))
-        self._full_refunds = full_refunds
-        self._url = f"{base_url.rstrip('/')}/v1/refunds"
+    def __init__(self, name: str = "stripe", **options: Unpack[StripeOptions]) -> None:
+        options = checked(StripeOptions, options)
+        wire = Wire({"Stripe-Version": options["api_version"]}, (), bearer(options["api_key"]))
+        super().__init__(name, wire, options, probes=True)
+        self._account, self._full_refunds = options["account"], options["full_refunds"]
+        self._url = f"{options['base_url']}/v1/refunds"
         self._listing = Listing(self._url, "after:id:starting_after", "data", has_more="has_more")
 
     def check(self, model: type[Effect]) -> None:

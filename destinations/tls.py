@@ -4,8 +4,12 @@ import os
 import ssl
 import sys
 from pathlib import Path
+from typing import Annotated
 
 import certifi
+from pydantic import BeforeValidator
+
+from onceward.core.options import Expanded, checked_as, option
 
 # Where Linux distributions keep theirs. A Python that was built elsewhere knows none of these.
 _SYSTEM_BUNDLES = (
@@ -15,6 +19,18 @@ _SYSTEM_BUNDLES = (
     "/etc/ssl/certs/ca-certificates.crt",
     "/etc/ssl/ca-bundle.pem",
 )
+
+
+def _path_as_text(given: object) -> object:
+    return os.fspath(given) if isinstance(given, os.PathLike) else given
+
+
+CaFile = Annotated[
+    str | Path | None,
+    checked_as(Expanded | None),
+    BeforeValidator(_path_as_text),
+    option(None, "PEM certificates to trust in place of the system's."),
+]
 
 
 def trusting(ca_file: str | Path | None = None) -> ssl.SSLContext:

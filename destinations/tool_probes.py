@@ -7,12 +7,12 @@ from pydantic import model_validator
 
 from onceward.core.model.answers import Absent, Flaw, Indeterminate, Match, Present, Sighting
 from onceward.core.model.identity import mentions
+from onceward.core.options import Mistake, Table, Templated, optional, required
 from onceward.core.values import brief, dig, dig_all
 from onceward.destinations._http.conditions import Condition
 from onceward.destinations._http.paging import sign_of_more
 from onceward.destinations._http.replies import Reader, as_reply
 from onceward.destinations._http.templates import flattened, id_at, placeholders
-from onceward.destinations.tables import Mistake, Table, Templated, optional, required
 from onceward.destinations.tool_results import Block, ToolResult
 
 

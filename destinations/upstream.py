@@ -2,19 +2,22 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from contextvars import Context
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Unpack
 
-from onceward.core.errors import ConfigError, OncewardError, needs_extra
+from onceward.core.errors import OncewardError, needs_extra
+from onceward.core.model.declaration import to_seconds
+from onceward.core.options import Mistake, checked
 from onceward.core.values import brief
 from onceward.destinations import upstream_logs
-from onceward.destinations._http.auth import Auth, credentials
+from onceward.destinations._http.auth import credentials
 from onceward.destinations._http.transport import MAX_REPLY_BYTES
 from onceward.destinations._http.wire import NoCredentials, Reply
+from onceward.destinations.mcp_options import UpstreamOptions
 from onceward.destinations.secrets import Secrets
 from onceward.destinations.tls import trusting
 
@@ -57,23 +60,19 @@ class Upstream:
         self,
         name: str,
         *,
-        command: Sequence[str] = (),
-        env: Mapping[str, str] | None = None,
         cwd: Path | None = None,
-        url: str | None = None,
-        headers: Mapping[str, str] | None = None,
-        auth: Auth | None = None,
         passed: Sequence[str] = (),
-        timeout: float = 60,
+        **options: Unpack[UpstreamOptions],
     ) -> None:
-        if bool(command) == bool(url):
-            raise ConfigError("command: give either a command or a url")
-        if (url and env) or (command and (headers or auth)):
-            raise ConfigError("env goes with a command, and headers and auth with a url")
-        self.name, self.passed, self.timeout = name, tuple(passed), timeout
-        self._command, self._env, self._cwd = command, dict(env or {}), cwd
-        self._url, self._headers = url, dict(headers or {})
-        self._auth = credentials(auth, None)
+        options = checked(UpstreamOptions, options)
+        self.name, self.passed, self.timeout = name, tuple(passed), to_seconds(options["timeout"])
+        self._command, self._env, self._cwd = options["command"], dict(options["env"]), cwd
+        self._url, self._headers = options["url"], dict(options["headers"])
+        if bool(self._command) == bool(self._url):
+            raise Mistake("command", "give either a command or a url")
+        if (self._url and self._env) or (self._command and (self._headers or options["auth"])):
+            raise Mistake("env goes with a command, and headers and auth with a url")
+        self._auth = credentials(options["auth"], None)
         self.secrets = Secrets()
         self.secrets.keep(self._auth.secrets if self._auth else (), self._headers | self._env)
         self._current: _Connection | None = None

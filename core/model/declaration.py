@@ -5,12 +5,24 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from decimal import Decimal
 from enum import Enum, StrEnum
 from fnmatch import fnmatchcase
-from typing import Any, TypeAlias, TypedDict, Unpack, assert_never
+from typing import Annotated, Any, Literal, TypeAlias, TypedDict, Unpack, assert_never, cast
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
 from onceward.core.errors import ConfigError
 from onceward.core.model.states import Stage
+from onceward.core.options import (
+    Mistake,
+    Url,
+    check_fields,
+    checked,
+    instance_or_table,
+    list_of,
+    option,
+)
 from onceward.core.values import brief
 
 Duration: TypeAlias = timedelta | float | str
@@ -20,22 +32,47 @@ _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _LONGEST = 3650 * 86400
 
 
-def seconds(setting: str, duration: Duration) -> float:
+def to_seconds(duration: object) -> float:
+    """Raises `ValueError` for anything but a `Duration` in range."""
     if isinstance(duration, timedelta):
-        duration = duration.total_seconds()
+        length = duration.total_seconds()
     elif isinstance(duration, str):
         parts = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(ms|s|m|h|d)\s*", duration.lower())
         if not parts:
-            raise ConfigError(f'{setting}: write {duration!r} as a duration like "30s" or "24h"')
-        duration = float(parts[1]) * _UNITS[parts[2]]
-    if not 0 < duration <= _LONGEST:
-        raise ConfigError(f"{setting}: must be longer than zero and at most ten years")
-    return float(duration)
+            raise ValueError(f'write {duration!r} as a duration like "30s" or "24h"')
+        length = float(parts[1]) * _UNITS[parts[2]]
+    elif isinstance(duration, int | float | Decimal) and not isinstance(duration, bool):
+        length = float(Decimal(duration))  # Unlike an int, a huge Decimal becomes infinity.
+    else:
+        raise ValueError('must be a duration such as "30s"')
+    if not 0 < length <= _LONGEST:
+        raise ValueError("must be longer than zero and at most ten years")
+    return length
 
 
-def window_of(setting: str, window: Duration) -> float:
-    forever = str(window).strip().lower() in ("forever", "inf")
-    return math.inf if forever else seconds(setting, window)
+def seconds(setting: str, duration: Duration) -> float:
+    try:
+        return to_seconds(duration)
+    except ValueError as error:
+        raise ConfigError(f"{setting}: {error}") from None
+
+
+def _key_lifetime(given: object) -> float:
+    return math.inf if str(given).strip().lower() in ("forever", "inf") else to_seconds(given)
+
+
+def _key_window(given: object) -> float | None:
+    """TOML has no null, and says `false`."""
+    return None if given is None or given is False else _key_lifetime(given)
+
+
+IN_SECONDS = PlainValidator(to_seconds, json_schema_input_type=str | float)
+Seconds = Annotated[Duration, IN_SECONDS]
+KeyLifetime = Annotated[Duration, PlainValidator(_key_lifetime, json_schema_input_type=str | float)]
+KeyWindow = Annotated[
+    Duration | None,
+    PlainValidator(_key_window, json_schema_input_type=str | float | Literal[False]),
+]
 
 
 def spell(duration: float) -> str:
@@ -53,35 +90,52 @@ class Tier(StrEnum):
     C3 = "C3"
 
 
+def status_word(value: object) -> str:
+    value = value.value if isinstance(value, Enum) else value
+    return brief(str(value).lower() if isinstance(value, bool) else str(value), 100)
+
+
+def _listed(given: object) -> list[object]:
+    """One value stands for a list of one, and a member of an enum for its value."""
+    values = given if isinstance(given, list | tuple | set | frozenset) else [given]
+    return [each.value if isinstance(each, Enum) else each for each in values]
+
+
+_Statuses = Annotated[
+    Sequence[object],
+    list_of(str | int | bool, 'a list of statuses, such as ["paid"]'),
+    BeforeValidator(_listed),
+    AfterValidator(lambda statuses: tuple(map(status_word, statuses))),
+]
+
+
 @dataclass(frozen=True)
 class Progress:
     """Where a result says how far its object has got. Any status that is not listed is pending."""
 
-    field: str
-    succeeded: Sequence[object] = ()
-    failed: Sequence[object] = ()
-    follow_for: Duration = "30d"
-    probe_field: str | None = None
-    """Its path in what a probe finds, if that differs."""
-    url: str | None = None
-    """For an HTTP destination: where one object is read, by its `{destination_id}`."""
+    field: Annotated[str, Field(description="The path of the object's status in the reply.")]
+    succeeded: Annotated[_Statuses, Field(description="The statuses of one that is complete.")]
+    failed: Annotated[_Statuses, Field(description="Those of one that has failed for good.")] = ()
+    follow_for: Annotated[Seconds, Field(description="How long a failure is probed for.")] = "30d"
+    probe_field: Annotated[
+        str | None, Field(description="The path of the status in a probe's item, if it differs.")
+    ] = None
+    url: Annotated[
+        Url | None, Field(description="For HTTP: where one object is read, by {destination_id}.")
+    ] = None
 
     def __post_init__(self) -> None:
-        for name in ("succeeded", "failed"):
-            given = getattr(self, name)
-            listed = given if isinstance(given, list | tuple | set) else [given]
-            object.__setattr__(self, name, tuple(map(status_word, listed)))
+        check_fields(self)
         if not (self.field and self.succeeded):
-            raise ConfigError("progress: needs a field, and the statuses that mean succeeded")
+            raise Mistake("needs a field, and the statuses that mean succeeded")
         if both := {*self.succeeded} & {*self.failed}:
-            raise ConfigError(f"progress: {both.pop()} can't mean both succeeded and failed")
+            raise Mistake(f"{both.pop()} can't mean both succeeded and failed")
         if self.url is not None and "{destination_id}" not in self.url:
-            raise ConfigError("progress.url: must hold {destination_id}, to name one object")
-        seconds("progress.follow_for", self.follow_for)
+            raise Mistake("url", "must hold {destination_id}, to name one object")
 
     @property
     def period(self) -> float:
-        return seconds("progress.follow_for", self.follow_for)
+        return to_seconds(self.follow_for)
 
     def stage(self, status: str | None) -> Stage:
         if status in self.failed:
@@ -89,42 +143,73 @@ class Progress:
         return Stage.SUCCEEDED if status in self.succeeded else Stage.PENDING
 
 
-def status_word(value: object) -> str:
-    value = value.value if isinstance(value, Enum) else value
-    return brief(str(value).lower() if isinstance(value, bool) else str(value), 100)
+def _reference_style(style: str | None) -> str | None:
+    if style is not None and not re.fullmatch(r"uuid|hex:(1[6-9]|[2-5][0-9]|6[0-4])", style):
+        raise ValueError('must be "uuid", or "hex:N" with N from 16 to 64')
+    return style
+
+
+def _url_patterns(given: object) -> tuple[object, ...]:
+    patterns = tuple(_listed(given))
+    for each in patterns:
+        if not (isinstance(each, str) and each.startswith(("*", "http"))):
+            raise ValueError(f'write {each!r} as a whole URL, or as in "*/search"')
+    return patterns
+
+
+Concurrency = Annotated[int, Field(ge=1)]
+AnyProgress = Annotated[Progress | Mapping[str, Any] | None, instance_or_table(Progress)]
 
 
 class DestinationOptions(TypedDict, total=False):
-    """The keyword arguments that every destination takes."""
+    """The options that every destination takes, and `once` too."""
 
-    send_timeout: Duration
-    """How long a claim lasts, and so the longest that a send may take. 10 s by default."""
-    key_window: Duration | None
-    """How long the destination honours an idempotency key, or "forever"."""
-    settle_within: Duration | None
-    """Your statement that a request is visible this long after its deadline, or never."""
-    max_resends: int
-    """Sends that may follow a confirmed absence without asking a person. 1 by default."""
-    watch_for: Duration
-    """How long a resent or lost effect is watched for a late copy. 24 h by default."""
-    probe_first: bool
-    """Look once before an effect's first send, and adopt what is there."""
-    probe_timeout: Duration
-    """The longest that a whole scan may take, for each reference. 30 s by default."""
-    concurrency: int
-    """Sends in flight for each process, and so the most that one crash puts in doubt."""
-    reference_style: str | None
-    """A hash to send in place of the reference: "uuid", or "hex:N" with N from 16 to 64."""
-    sight_check: bool
-    """False where objects soon vanish, so that a probe can't be tried on an older one."""
-    breaker: bool
-    """False to go on sending however many sends fail."""
-    progress: Progress | Mapping[str, Any] | None
-    """For objects that the destination finishes, or fails, later."""
-    watch: bool
-    """False to take a send function's word, without observing its HTTP requests."""
-    harmless: Sequence[str]
-    """Patterns of URLs, such as "*/search", to which a POST changes nothing."""
+    send_timeout: Annotated[Seconds, option("10s", "The longest that a send may take.")]
+    key_window: Annotated[
+        KeyWindow, option(None, 'How long an idempotency key is honoured, or "forever".')
+    ]
+    settle_within: Annotated[
+        Seconds | None, option(None, "A request shows this long after its deadline, or never.")
+    ]
+    max_resends: Annotated[
+        int, Field(ge=0), option(1, "Resends after a confirmed absence, before a person is asked.")
+    ]
+    watch_for: Annotated[
+        Seconds, option("24h", "How long a resent or lost effect is watched for a late copy.")
+    ]
+    probe_first: Annotated[
+        bool, option(False, "Look before the first send, and adopt what is there.")
+    ]
+    probe_timeout: Annotated[
+        Seconds, option("30s", "The longest that a whole scan may take, for each reference.")
+    ]
+    concurrency: Annotated[Concurrency, option(32, "Sends in flight for each process.")]
+    reference_style: Annotated[
+        str | None,
+        AfterValidator(_reference_style),
+        option(None, 'A hash to send in place of the reference: "uuid" or "hex:N".'),
+    ]
+    sight_check: Annotated[
+        bool, option(True, "False where objects soon vanish, so a probe can't be tried on one.")
+    ]
+    breaker: Annotated[bool, option(True, "False to go on sending however many sends fail.")]
+    progress: Annotated[
+        AnyProgress, option(None, "For objects that the provider finishes, or fails, later.")
+    ]
+    watch: Annotated[
+        bool, option(True, "False to take a send function's word, and not watch its requests.")
+    ]
+    harmless: Annotated[
+        Sequence[str],
+        PlainValidator(_url_patterns),
+        option((), 'Patterns of URLs, such as "*/search", to which a POST changes nothing.'),
+    ]
+
+
+def common_options(options: DestinationOptions) -> DestinationOptions:
+    """Of one kind's options, those that every destination takes."""
+    common = {key: it for key, it in options.items() if key in DestinationOptions.__annotations__}
+    return cast(DestinationOptions, common)
 
 
 @dataclass(frozen=True)
@@ -199,53 +284,8 @@ class Declaration:
 
 
 def declare(*, probes: bool, **options: Unpack[DestinationOptions]) -> Declaration:
-    known = DestinationOptions.__annotations__
-    if unknown := options.keys() - known.keys():
-        raise ConfigError(f"{min(unknown)}: unknown option; use {', '.join(known)}")
-    window, bound = options.get("key_window"), options.get("settle_within")
-    declared = Declaration(
-        probes=probes,
-        send_timeout=seconds("send_timeout", options.get("send_timeout", 10)),
-        key_window=None if window is None else window_of("key_window", window),
-        settle_within=None if bound is None else seconds("settle_within", bound),
-        max_resends=options.get("max_resends", 1),
-        watch_for=seconds("watch_for", options.get("watch_for", "24h")),
-        probe_first=options.get("probe_first", False),
-        probe_timeout=seconds("probe_timeout", options.get("probe_timeout", 30)),
-        concurrency=options.get("concurrency", 32),
-        reference_style=options.get("reference_style"),
-        sight_check=options.get("sight_check", True),
-        breaker=options.get("breaker", True),
-        progress=_progress(options.get("progress")),
-        watch=options.get("watch", True),
-        harmless=_patterns(options.get("harmless", ())),
-    )
-    for flag in ("probe_first", "sight_check", "breaker", "watch"):
-        if not isinstance(getattr(declared, flag), bool):
-            raise ConfigError(f"{flag}: must be True or False")
-    style = declared.reference_style
-    if style is not None and not re.fullmatch(r"uuid|hex:(1[6-9]|[2-5][0-9]|6[0-4])", str(style)):
-        raise ConfigError('reference_style: must be "uuid", or "hex:N" with N from 16 to 64')
-    if not probes and (bound is not None or declared.probe_first):
-        setting = "probe_first" if bound is None else "settle_within"
-        raise ConfigError(f"{setting}: means nothing without a probe; add one or remove it")
-    if declared.max_resends < 0:
-        raise ConfigError("max_resends: must be 0 or more")
-    if declared.concurrency < 1:
-        raise ConfigError("concurrency: must be at least 1")
-    return declared
-
-
-def _patterns(given: object) -> tuple[str, ...]:
-    patterns = tuple(given) if isinstance(given, list | tuple | set) else (given,)
-    for each in patterns:
-        if not (isinstance(each, str) and each.startswith(("*", "http"))):
-            raise ConfigError(f'harmless: write {each!r} as a whole URL, or as in "*/search"')
-    return patterns
-
-
-def _progress(given: Progress | Mapping[str, Any] | None) -> Progress | None:
-    try:
-        return given if isinstance(given, Progress | None) else Progress(**given)
-    except TypeError:
-        raise ConfigError("progress: takes field, succeeded, failed, follow_for and url") from None
+    valid: dict[str, Any] = dict(checked(DestinationOptions, options))
+    for key in ("settle_within", "probe_first"):
+        if valid[key] and not probes:
+            raise Mistake(key, "means nothing without a probe; add one or remove it")
+    return Declaration(probes=probes, **valid)

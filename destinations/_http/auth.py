@@ -5,23 +5,22 @@ import inspect
 import time
 from base64 import b64encode
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, Literal, Self, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias
 from urllib.parse import parse_qsl, quote
 
-from pydantic import model_validator
+from pydantic import AfterValidator, WrapValidator, model_validator
 
-from onceward.core.errors import ConfigError
+from onceward.core.options import Expanded, Mistake, Table, Validate, checked_as, optional, required
 from onceward.destinations._http import templates
 from onceward.destinations._http.wire import (
-    HEADER_NAME,
     Credentials,
     NoCredentials,
     Reply,
     ScanFailed,
     Wire,
+    header_name,
     word,
 )
-from onceward.destinations.tables import Expanded, Mistake, Table, Url, optional, required, within
 
 Source: TypeAlias = Callable[[], str | Mapping[str, str] | Awaitable[str | Mapping[str, str]]]
 """Gives a bearer token, or headers. It is called for each request, so it does its own caching."""
@@ -34,12 +33,14 @@ class Auth(Table):
     kind: Literal["basic", "oauth2"] = required("HTTP basic, or OAuth2's client credentials.")
     username: Expanded = optional("For basic.")
     password: Expanded = optional("For basic.")
-    token_url: Url = optional("For oauth2: where tokens are issued.")
+    token_url: templates.HttpUrl = optional("For oauth2: where tokens are issued.")
     client_id: Expanded = optional("For oauth2.")
     client_secret: Expanded = optional("For oauth2.")
     scope: Expanded = optional("For oauth2: the scopes to ask for, separated by spaces.")
     client_in: Literal["header", "body"] = optional("For oauth2: where the id and secret go.")
-    header: str = optional("For oauth2: a header that takes the bare token, not Authorization.")
+    header: Annotated[str, AfterValidator(header_name)] = optional(
+        "For oauth2: a header that takes the bare token, not Authorization."
+    )
 
     @model_validator(mode="after")
     def _whole(self) -> Self:
@@ -48,29 +49,33 @@ class Auth(Table):
             raise Mistake(missing[0], f"is missing; {self.kind} needs it")
         if extra := given - {*needed, *_TAKES[self.kind]}:
             raise Mistake(min(extra), f"means nothing to {self.kind}; remove it")
-        if "header" in given and not HEADER_NAME.fullmatch(self.header):
-            raise Mistake("header", "can't name a header; use letters, digits and -")
         return self
 
 
-def credentials(
-    given: Auth | Mapping[str, Any] | Source | None, ca_file: str | None
-) -> Credentials | None:
-    if given is None or callable(given):
-        return given and Called(given)
-    with within("auth"):
-        auth = Auth.model_validate(given)
-        if auth.kind == "basic":
-            header = _basic(auth.username, auth.password)
-            return Credentials(header, [auth.password])
-        templates.check_url("token_url", auth.token_url)
-        return ClientCredentials(auth, ca_file)
+def _or_a_function(given: object, validate: Validate) -> object:
+    return given if callable(given) else validate(given)
 
 
-def bearer(setting: str, token: str | Source) -> Credentials:
-    if callable(token):
-        return Called(token)
-    return Credentials(_bearer_header(word(setting, token)))
+Word = Annotated[Expanded, AfterValidator(word)]
+Token = Annotated[str | Source, checked_as(Word), WrapValidator(_or_a_function)]
+AnyAuth = Annotated[
+    Auth | Mapping[str, Any] | Source | None, checked_as(Auth | None), WrapValidator(_or_a_function)
+]
+
+
+def credentials(given: AnyAuth, ca_file: str | None) -> Credentials | None:
+    if given is None:
+        return None
+    if callable(given):
+        return Called(given)
+    auth = Auth.model_validate(given)
+    if auth.kind == "basic":
+        return Credentials(_basic(auth.username, auth.password), [auth.password])
+    return ClientCredentials(auth, ca_file)
+
+
+def bearer(token: Token) -> Credentials:
+    return Called(token) if callable(token) else Credentials(_bearer_header(token))
 
 
 class Called(Credentials):
@@ -84,7 +89,7 @@ class Called(Credentials):
             given = await given if inspect.isawaitable(given) else given
             if isinstance(given, Mapping):
                 return given
-            return _bearer_header(word("token", given))
+            return _bearer_header(word(given))
         except Exception as error:
             # Only the class is kept: the message of a stranger's exception can hold a credential.
             raise NoCredentials(f"getting a credential raised {type(error).__name__}") from None
@@ -125,7 +130,7 @@ class ClientCredentials(Credentials):
             raise NoCredentials(f"no token: {self._wire.reason(reply)}")
         try:
             token, lifetime = _token_in(reply)
-        except (ConfigError, TypeError, ValueError):
+        except (TypeError, ValueError):
             # The reply is not quoted, since it may hold a token that we don't know to hide.
             raise NoCredentials("no token: the reply is unusable") from None
         self._headers = {auth.header: token} if auth.header else _bearer_header(token)
@@ -139,7 +144,7 @@ def _token_in(reply: Reply) -> tuple[str, float]:
         body = dict(parse_qsl(reply.body.decode()))
     if "error" in body:
         raise ValueError("the issuer reports an error")
-    return word("token", body.get("access_token")), float(body.get("expires_in") or 3600)
+    return word(body.get("access_token")), float(body.get("expires_in") or 3600)
 
 
 def _bearer_header(token: str) -> dict[str, str]:

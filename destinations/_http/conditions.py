@@ -1,17 +1,18 @@
 """Conditions on a reply, as a declaration writes them."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Annotated, Any, Literal, Self, TypeAlias, TypeVar
 
-from pydantic import model_validator
+from pydantic import Strict, model_validator
 
+from onceward.core.options import Mistake, Table, checked_as, list_of, optional, required, within
 from onceward.destinations._http.templates import leaves
 from onceward.destinations._http.wire import Reply
-from onceward.destinations.tables import Mistake, Statuses, Table, optional, required, within
 
 Meaning: TypeAlias = Literal["ok", "exists", "rejected", "not_sent", "ambiguous"]
+Statuses = Annotated[Collection[int], list_of(int, "a list of HTTP statuses, such as [401, 422]")]
 _PLAIN = (str, int, bool, Decimal, float)
 
 
@@ -71,7 +72,10 @@ class Condition(Table):
             yield self.empty == (reply.json() in ({}, []) or not reply.body.strip())
         if self.contains:
             yield reply.contains(self.contains)
-        for path, allowed in [*(self.where or {}).items(), *[(self.has, None)] * bool(self.has)]:
+        wanted: list[tuple[str, Sequence[object] | None]] = [*(self.where or {}).items()]
+        if self.has:
+            wanted.append((self.has, None))
+        for path, allowed in wanted:
             fits = {_fits(found, allowed) for found in reply.at(path) or ()}
             yield None if not fits or (every and len(fits) > 1) else True in fits
 
@@ -107,12 +111,16 @@ class Rule(Condition):
         return super()._like(re.split("[?#]", value)[0] if bare else value, pattern)
 
 
+Rules = Annotated[
+    Sequence[Rule | Mapping[str, Any]], checked_as(Annotated[list[Rule], Strict(False)])
+]
+Conditions = Annotated[Sequence[Any], checked_as(Annotated[list[Condition], Strict(False)])]
 C = TypeVar("C", bound=Condition)
 
 
 def conditions(setting: str, kind: type[C], given: Sequence[C | Mapping[str, Any]]) -> list[C]:
     found: list[C] = []
-    for index, each in enumerate([given] if isinstance(given, Mapping) else given):
+    for index, each in enumerate(given):
         with within(setting, str(index)):
             rule = kind.model_validate(each)
             if earlier := [at for at, it in enumerate(found) if it.covers(rule)]:

@@ -16,16 +16,27 @@ from onceward.core.model.answers import (
     Rejected,
     Sighting,
 )
+from onceward.core.model.declaration import DestinationOptions, common_options
 from onceward.destinations._http.wire import Reply, Request, ScanFailed, Wire
 from onceward.destinations.base import Destination, Outbound
-from onceward.destinations.secrets import Made
 
 T = TypeVar("T")
 
 
 class WireDestination(Destination):
-    _wire: Wire
     watched = False
+
+    def __init__(
+        self,
+        name: str,
+        wire: Wire,
+        options: DestinationOptions,
+        *,
+        probes: bool,
+        lists: bool = False,
+    ) -> None:
+        super().__init__(name, probes=probes, lists=lists, **common_options(options))
+        self._wire, self._known_secrets = wire, wire.secrets
 
     @abstractmethod
     def request(self, outbound: Outbound) -> Request:
@@ -45,9 +56,13 @@ class WireDestination(Destination):
     def _wire_for(self, outbound: Outbound) -> Wire:
         return self._wire
 
-    async def _obstacle(self, outbound: Outbound) -> Answer | None:
-        """Why the request shouldn't be made."""
+    async def _preflight(self, outbound: Outbound) -> Answer | None:
+        """An answer, if the request shouldn't be made."""
         return None
+
+    async def _answer(self, outbound: Outbound, reply: Reply) -> Answer:
+        """What a reply proves, for a destination that must ask more to be sure."""
+        return self.classify(reply)
 
     async def send(self, outbound: Outbound) -> Answer:
         if self.declaration.account(outbound.subject.scope) is None:
@@ -56,23 +71,22 @@ class WireDestination(Destination):
             request = self.request(outbound)
         except ValueError as error:
             return Rejected(str(error))
-        reply = await self._obstacle(outbound) or await self._wire_for(outbound).send(
-            outbound, *request
-        )
-        answer = self.classify(reply) if isinstance(reply, Reply) else reply
-        return self._scrubbed(answer) if isinstance(answer, Ok) else answer
+        if refusal := await self._preflight(outbound):
+            return refusal
+        reply = await self._wire_for(outbound).send(outbound, *request)
+        if not isinstance(reply, Reply):
+            return reply
+        answer = await self._answer(outbound, reply)
+        return self.without_secrets(answer) if isinstance(answer, Ok) else answer
 
     async def probe(self, outbound: Outbound) -> Sighting:
         matches: dict[str, Match] = {}
         doubt = await self._within(outbound.remaining, self._find(outbound, matches))
-        found = tuple(map(self._scrubbed, matches.values()))
+        found = tuple(map(self.without_secrets, matches.values()))
         return Present(found, complete=not doubt) if found else doubt or Absent()
 
     async def close(self) -> None:
         await self._wire.close()
-
-    def _scrubbed(self, made: Made) -> Made:
-        return self._wire.secrets.scrub_object(made, self.declaration.progress)
 
     async def _within(self, allowed: float, scanning: Awaitable[T]) -> T | Indeterminate:
         try:

@@ -2,21 +2,23 @@
 
 import re
 from collections import Counter
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import httpx
+from pydantic import AfterValidator, Field
 
-from onceward.core.errors import ConfigError
+from onceward.core.options import Mistake, check_fields
 from onceward.core.values import dig
-from onceward.destinations._http.conditions import Condition, conditions
+from onceward.destinations._http.conditions import Condition, Conditions, conditions
 from onceward.destinations._http.replies import admits_failure
 from onceward.destinations._http.templates import (
+    Body,
     Encoder,
+    HttpUrl,
     as_json,
     as_text,
-    check_url,
     flattened,
     id_at,
     planted,
@@ -31,59 +33,70 @@ _ARGUMENTS = {"none": 0, "body": 1, "header": 1, "cursor": 2, "after": 2, "page"
 _MORE = re.compile(r"(odata)?next(page)?(url|uri|link|cursor|token)?|has(more|next)(pages?)?")
 
 
+def _method(given: str) -> str:
+    if (method := given.strip().upper()) not in ("GET", "POST"):
+        raise Mistake('must be "GET" or "POST"')
+    return method
+
+
 @dataclass(frozen=True)
 class Listing:
     """Where a destination lists its objects, and how the list is paged."""
 
-    url: str
-    next_page: str = ""
-    """Needed unless `one` is set: a wrong guess would read a match on page 2 as absent."""
-    items: str = ""
-    """The dotted path of the list in the reply. Empty if the reply is the list."""
-    reference_field: str | None = None
-    """Where an item carries the reference, if not where the request did."""
-    id_field: str | None = None
-    has_more: str | None = None
-    """The path of a flag that is false on the last page."""
-    max_pages: int = 100
-    method: str = "GET"
-    body: Mapping[str, Any] | None = None
-    """A template, for a POST. The parameter of `next_page` is then a path in it."""
-    one: bool = False
-    """What stands at `items` is the object, and not a list."""
-    absent: Sequence[Any] = ()
-    """Conditions, as in `replies`, of answers that prove absence."""
-    contains: bool = False
-    """The reference is a whole word of the text at `reference_field`."""
-    match: Mapping[str, Any] | None = None
-    """A template for each of some paths, to find an object by its facts."""
-    ignore: Sequence[Any] = ()
-    """Conditions, as in `replies`, of items that are void."""
-    total: str | None = None
-    """The path, or "header:NAME", of the number of items on all pages."""
+    url: Annotated[HttpUrl, Field(description="The address of the list's first page.")]
+    # It is needed unless `one` is set: a wrong guess would read a match on page 2 as absent.
+    next_page: Annotated[str, Field(description=f"How the list is paged: {PAGING_FORMS}.")] = ""
+    items: Annotated[
+        str, Field(description="The path of the list in the reply, unless that is the list.")
+    ] = ""
+    reference_field: Annotated[
+        str | None, Field(description="The path of the reference in an item, if it differs.")
+    ] = None
+    id_field: Annotated[str | None, Field(description="The path of the id in an item.")] = None
+    has_more: Annotated[
+        str | None, Field(description="The path of a flag that is false on the last page.")
+    ] = None
+    max_pages: Annotated[int, Field(ge=1, description="A longer list proves no absence.")] = 100
+    method: Annotated[str, AfterValidator(_method), Field(description="GET or POST.")] = "GET"
+    body: Annotated[
+        Body | None, Field(description="A template for a POST's body, which paging then changes.")
+    ] = None
+    one: Annotated[
+        bool, Field(description="What stands at `items` is the object, and not a list.")
+    ] = False
+    absent: Annotated[Conditions, Field(description="Answers that prove absence.")] = ()
+    contains: Annotated[
+        bool, Field(description="The reference is a whole word of the text at `reference_field`.")
+    ] = False
+    match: Annotated[
+        Body | None, Field(description="A template for some paths, to find an object by its facts.")
+    ] = None
+    ignore: Annotated[Conditions, Field(description="Items that are void, and so no match.")] = ()
+    total: Annotated[
+        str | None, Field(description='The path, or "header:NAME", of the count of all items.')
+    ] = None
 
     def __post_init__(self) -> None:
-        check_url("url", self.url)
-        if self.one and (self.next_page not in ("", "none") or self.has_more):
-            raise ConfigError("one: a single object has no pages; remove next_page and has_more")
-        kind, *arguments = (self.next_page or "none" * self.one).split(":")
-        if _ARGUMENTS.get(kind) != len(arguments) or not all(arguments):
-            raise ConfigError(f"next_page: {'' if kind else 'is missing; '}write {PAGING_FORMS}")
-        if self.max_pages < 1:
-            raise ConfigError("max_pages: must be at least 1")
-        object.__setattr__(self, "method", self.method.strip().upper())
-        if self.method not in ("GET", "POST"):
-            raise ConfigError('method: must be "GET" or "POST"')
+        check_fields(self)
+        self._check_paging()
         if self.body is not None and self.method != "POST":
-            raise ConfigError('body: needs method = "POST"')
-        object.__setattr__(self, "absent", conditions("absent", Condition, self.absent))
-        object.__setattr__(self, "ignore", conditions("ignore", Condition, self.ignore))
-        if any(it.status or it.headers for it in self.ignore):
-            raise ConfigError(
-                "ignore: an item has no status or headers; use where, has or contains"
-            )
-        if any(it.covers(Condition.model_validate({"status": [200]})) for it in self.absent):
-            raise ConfigError("absent: would take every 200 for absence; add where, has or empty")
+            raise Mistake("body", 'needs method = "POST"')
+        any_success = Condition.model_validate({"status": [200]})
+        if any(it.covers(any_success) for it in conditions("absent", Condition, self.absent)):
+            raise Mistake("absent", "would take every 200 for absence; add where, has or empty")
+        if any(it.status or it.headers for it in conditions("ignore", Condition, self.ignore)):
+            raise Mistake("ignore", "an item has no status or headers; use where, has or contains")
+
+    def _check_paging(self) -> None:
+        if self.one:
+            if self.next_page not in ("", "none") or self.has_more:
+                raise Mistake("one", "a single object has no pages; remove next_page and has_more")
+            return
+        if not self.next_page:
+            raise Mistake("next_page", f"is missing; write {PAGING_FORMS}")
+        kind, *arguments = self.next_page.split(":")
+        if _ARGUMENTS.get(kind) != len(arguments) or not all(arguments):
+            raise Mistake("next_page", f"write {PAGING_FORMS}")
 
 
 class Page(NamedTuple):

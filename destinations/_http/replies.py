@@ -7,10 +7,10 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from onceward.core.errors import ConfigError
 from onceward.core.model.answers import Ambiguous, Answer, Exists, NotSent, Ok, Rejected
 from onceward.core.model.declaration import Progress, status_word
 from onceward.core.model.states import Stage
+from onceward.core.options import Mistake
 from onceward.core.values import brief, dig, dig_all
 from onceward.destinations._http.conditions import Meaning, Rule, conditions
 from onceward.destinations._http.templates import id_at, planted
@@ -58,9 +58,11 @@ class Reader:
             for status in rule.status if rule.status_only else ():
                 listed = None if status in _SIGN_IN else by_status.get(status)
                 if listed in ("rejected", "not_sent") and listed != rule.means:
-                    raise ConfigError(
-                        f"replies.{index}: status {status} is also in {listed}, "
-                        "which gives it two meanings; keep one"
+                    raise Mistake(
+                        "replies",
+                        str(index),
+                        f"status {status} is also in {listed}, "
+                        "which gives it two meanings; keep one",
                     )
 
     def answer(self, parts: Sequence[Reply], result: Any, said: str) -> Answer:
@@ -165,9 +167,9 @@ def statuses(
     for means, listed in lists.items():
         lowest = 200 if means == "ok" else 300
         if not all(lowest <= status <= 599 for status in listed):
-            raise ConfigError(f"{means}: list only statuses from {lowest} to 599")
+            raise Mistake(means, f"list only statuses from {lowest} to 599")
         if both := declared.keys() & set(listed):
-            raise ConfigError(f"rejected: status {min(both)} is given two meanings; keep one")
+            raise Mistake(means, f"status {min(both)} is given two meanings; keep one")
         declared |= dict.fromkeys(listed, means)
     declared |= dict.fromkeys(set(conflicts) - set(ok), "ambiguous")
     return _SIGN_IN | declared

@@ -4,18 +4,27 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from decimal import Decimal
-from typing import Any
+from typing import Annotated, Any
 from urllib.parse import quote, urlencode, urlsplit
 
+from pydantic import AfterValidator
+
 from onceward.core import values
-from onceward.core.errors import ConfigError
+from onceward.core.errors import InvalidEffect
+from onceward.core.model.effects import EffectType
+from onceward.core.options import Mistake, Templated, Url
 from onceward.destinations.base import Outbound
-from onceward.destinations.tables import WithVariables
 
 BUILT_IN = frozenset({"reference", "scope", "effect_id"})
 _PLACEHOLDER = re.compile(r"\{([^{}\s\"]+)\}")
 _PLACEHOLDER_OR_VARIABLE = re.compile(rf"(\$?){_PLACEHOLDER.pattern}")
 _MISSING = object()
+
+
+class WithVariables(str):
+    """A template as a file has it, with the value of each `${NAME}` in it."""
+
+    variables: dict[str, str]
 
 
 def placeholders(template: object) -> set[str]:
@@ -33,18 +42,42 @@ def placeholders(template: object) -> set[str]:
             return set()
 
 
-def check_url(setting: str, template: str) -> None:
+def check_placeholders(used: set[str], declared: EffectType) -> None:
+    if unknown := used - declared.roles.keys() - BUILT_IN:
+        raise Mistake(
+            f"{{{min(unknown)}}} is not a field of {declared.name}; "
+            f"use one of {', '.join([*declared.roles, *sorted(BUILT_IN)])}"
+        )
+    if clash := used & BUILT_IN & declared.roles.keys():
+        raise Mistake(f"{{{min(clash)}}} is both built in and a field; rename the field")
+
+
+def check_url(template: str) -> str:
     try:
         parts = urlsplit(template)
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
         usable = False
     if not usable or not template.isprintable():
-        raise ConfigError(f"{setting}: must be a URL such as https://api.example.com/orders")
+        raise Mistake("must be a URL such as https://api.example.com/orders")
     if "{" in parts.netloc:
-        raise ConfigError(f"{setting}: a field can't choose the host; put it in the path or query")
+        raise Mistake("a field can't choose the host; put it in the path or query")
     if "@" in parts.netloc:
-        raise ConfigError(f"{setting}: put credentials in a header, not in the URL")
+        raise Mistake("put credentials in a header, not in the URL")
+    return template
+
+
+def _check_body(body: Mapping[str, Any]) -> Mapping[str, Any]:
+    try:
+        values.check_value("body", body)
+    except InvalidEffect as error:
+        raise Mistake(f"a value in it {error.problem}") from None
+    return body
+
+
+HttpUrl = Annotated[Url, AfterValidator(check_url)]
+Body = Annotated[Mapping[str, Any], AfterValidator(_check_body), Templated]
+Text = Annotated[str, Templated]
 
 
 def as_text(value: object) -> str:

@@ -18,15 +18,15 @@ import aiohttp
 import httpx
 
 from onceward.core import values
-from onceward.core.errors import ConfigError
 from onceward.core.model.answers import Ambiguous, NotSent
+from onceward.core.options import Mistake
 from onceward.destinations._http import templates
 from onceward.destinations._http.transport import Stop, Transport, explain, tls
 from onceward.destinations.base import Outbound
 from onceward.destinations.secrets import Secrets
 
 HEADER = "header:"
-HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 
 Request = tuple[str, str, dict[str, str], bytes]
 """The method, URL, headers and body."""
@@ -118,8 +118,8 @@ class Wire:
         watched: bool = True,
     ) -> None:
         for name, value in headers.items():
-            if not HEADER_NAME.fullmatch(name) or not (value.isascii() and value.isprintable()):
-                raise ConfigError(f"headers: {name!r} must be one line of ASCII")
+            if not _HEADER_NAME.fullmatch(name) or not (value.isascii() and value.isprintable()):
+                raise Mistake("headers", f"{name!r} must be one line of ASCII")
         self._headers = {"User-Agent": "onceward", "Accept": "application/json"}
         self._headers.update({name: value.strip() for name, value in headers.items()})
         self.secrets = secrets if isinstance(secrets, Secrets) else Secrets(secrets)
@@ -129,7 +129,7 @@ class Wire:
             try:
                 tls(ca_file)
             except OSError:
-                raise ConfigError(f"ca_file: can't read PEM certificates from {ca_file}") from None
+                raise Mistake("ca_file", f"can't read PEM certificates from {ca_file}") from None
         self._transport = Transport(ca_file)
 
     async def send(
@@ -202,8 +202,14 @@ class Wire:
         return values.brief(self.secrets.scrub(explain(error)))
 
 
-def word(setting: str, value: object) -> str:
-    """A setting that goes into a header."""
+def word(value: object) -> str:
+    """Checks a value that goes into a header."""
     if not isinstance(value, str) or not re.fullmatch(r"[!-~]+", value.strip()):
-        raise ConfigError(f"{setting}: must be one word of ASCII, and not empty")
+        raise Mistake("must be one word of ASCII, and not empty")
     return value.strip()
+
+
+def header_name(name: str) -> str:
+    if not _HEADER_NAME.fullmatch(name):
+        raise Mistake("can't name a header; use letters, digits and -")
+    return name

@@ -17,6 +17,7 @@ from onceward.core.model.declaration import DestinationOptions, Duration, declar
 from onceward.core.model.effects import Intent, TypeOptions
 from onceward.core.model.identity import clean_name, reference_of, stamp_of
 from onceward.core.model.limits import Approval, Budget, RateCap
+from onceward.core.options import refuse_unknown
 from onceward.destinations.base import CURRENT, Outbound
 from onceward.guarded.signature import Arguments, Shape, takes_self
 
@@ -88,10 +89,10 @@ def once(
     destination can't be asked. An exception in `rejected` or `not_sent` proves that nothing
     happened; any other leaves the send in doubt. See docs/existing.md.
     """
-    if unknown := options.keys() - DestinationOptions.__annotations__.keys():
-        known = [*[*inspect.signature(once).parameters][1:-1], *DestinationOptions.__annotations__]
-        raise ConfigError(f"{min(unknown)}: unknown option; use {', '.join(known)}")
-    declare(probes=probe is not None, **options)
+    if not workflow.unsafe.in_sandbox():  # It was checked when the worker imported it.
+        _, *keywords, _ = inspect.signature(once).parameters
+        refuse_unknown(options, [*keywords, *DestinationOptions.__annotations__])
+        declare(probes=probe is not None, **options)
     try:
         if not callable(scope):
             clean_name("scope", scope)

@@ -14,9 +14,14 @@ from pydantic import Field
 from onceward import ConfigError, Destination
 from onceward.activities.routes import Routes
 from onceward.core.model.effects import Effect, type_of
-from onceward.destinations.tables import Mistake, Table, optional, suggest, within
+from onceward.core.options import Mistake, Table, optional, suggest, within
 from onceward.service.config import tables
-from onceward.service.config.destinations import AnyKind, UpstreamTable, destination_of, upstream_of
+from onceward.service.config.destinations import (
+    DESTINATION_MODELS,
+    UPSTREAM_MODEL,
+    destination_of,
+    upstream_of,
+)
 from onceward.service.config.effects import DeclaredTable, ImportedTable, effect_table
 from onceward.service.config.tables import Duration
 from onceward.service.config.webhooks import Webhook
@@ -24,9 +29,9 @@ from onceward.service.config.webhooks import Webhook
 if TYPE_CHECKING:
     from onceward.destinations.upstream import Upstream
 
-AnyEffect = Annotated[dict[str, Any], tables.described_by(DeclaredTable | ImportedTable)]
-AnyUpstream = Annotated[dict[str, Any], tables.described_by(UpstreamTable)]
-AnyDestination = Annotated[dict[str, Any], tables.described_by(AnyKind)]
+AnyEffect = Annotated[dict[str, Any], tables.described_by(DeclaredTable, ImportedTable)]
+AnyUpstream = Annotated[dict[str, Any], tables.described_by(UPSTREAM_MODEL)]
+AnyDestination = Annotated[dict[str, Any], tables.described_by(*DESTINATION_MODELS.values())]
 
 
 class ReconcilerTable(Table):
@@ -121,7 +126,8 @@ def _config(document: dict[str, Any], folder: Path) -> Config:
     for name, table in file.destinations.items():
         fields = {it for model, to in targets.items() if to == name for it in type_of(model).roles}
         destination, webhook = destination_of(name, table, upstreams, fields)
-        webhooks |= {name: webhook} if webhook else {}
+        if webhook:
+            webhooks[name] = webhook
         with within("destinations", name):
             if destination in destinations.values():
                 raise Mistake("another table names the same object; keep one")

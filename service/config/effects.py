@@ -14,7 +14,7 @@ from pydantic_core import SchemaError
 from onceward.core.model.effects import Caseless, Effect, Exact, Role, type_of
 from onceward.core.model.fences import Fence
 from onceward.core.model.limits import Approval, Budget, Number, RateCap, amount_of
-from onceward.destinations.tables import Mistake, Table, optional, required, shaped, suggest, within
+from onceward.core.options import Mistake, Table, list_of, optional, required, suggest, within
 from onceward.service.config import tables
 from onceward.service.config.tables import Duration
 
@@ -71,7 +71,7 @@ def _known(spelt: str) -> str:
 
 _SPELLINGS: list[Any] = [*_TYPES, *(f"{kind}?" for kind in _TYPES)]
 FieldType = Annotated[str, AfterValidator(_known), Field(json_schema_extra={"enum": _SPELLINGS})]
-Names = Annotated[list[str], shaped('a list of field names, such as ["order_id"]')]
+Names = Annotated[list[str], list_of(str, 'a list of field names, such as ["order_id"]')]
 
 
 class FieldTable(Table):

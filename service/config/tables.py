@@ -1,29 +1,21 @@
 """The kinds of value that only a configuration file has."""
 
 import importlib
-from decimal import Decimal
+import operator
+from functools import reduce
 from typing import Annotated, Any
 
 import pydantic
 from pydantic import PlainValidator
 
-from onceward.core.errors import ConfigError
-from onceward.core.model.declaration import seconds
-from onceward.destinations.tables import suggest
+from onceward.core.model.declaration import IN_SECONDS
+from onceward.core.options import Table, suggest
 
 
-def described_by(models: Any) -> pydantic.BeforeValidator:
+def described_by(*models: type[Table]) -> pydantic.BeforeValidator:
     """For the schema of a table whose model is chosen later, by one of its keys."""
-    return pydantic.BeforeValidator(lambda table: table, json_schema_input_type=models)
-
-
-def duration(value: Any) -> float:
-    if type(value) not in (str, int, Decimal):
-        raise ValueError('must be a duration such as "30s"')
-    try:
-        return seconds("", float(value) if isinstance(value, Decimal) else value)
-    except ConfigError as error:
-        raise ValueError(str(error).removeprefix(": ")) from None
+    any_of: Any = reduce(operator.or_, models)
+    return pydantic.BeforeValidator(lambda table: table, json_schema_input_type=any_of)
 
 
 def _imported(name: object) -> object:
@@ -43,5 +35,5 @@ def _imported(name: object) -> object:
     return getattr(found, attribute)
 
 
-Duration = Annotated[float, PlainValidator(duration, json_schema_input_type=str | float)]
+Duration = Annotated[float, IN_SECONDS]
 Imported = Annotated[object, PlainValidator(_imported, json_schema_input_type=str)]

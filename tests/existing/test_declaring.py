@@ -1,6 +1,7 @@
 """`once` with no worker: mistakes, unit tests, type checkers, and values on their way back."""
 
 import math
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -105,6 +106,20 @@ reveal_type(pay)
     said = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     assert '"def (order: str) -> str"' in said.replace("builtins.", ""), said
     assert "error" not in said, said
+
+
+def test_mypy_sees_each_destinations_options():
+    program = """
+from onceward import HttpDestination, Listing, Smtp, StripeRefunds
+HttpDestination("a", "u", ok={200}, auth=lambda: "t", probe=Listing("u", "none"), watch_for="1h")
+StripeRefunds(api_key="k", key_window=None)
+HttpDestination("a", "u", send_timeuot=1)
+Smtp(host="h", sender="s", port="25")
+StripeRefunds()
+"""
+    command = [sys.executable, "-m", "mypy", "--config-file=", "--strict", "-c", program]
+    said = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
+    assert re.findall(r":(\d+): error", said) == ["5", "6", "7"], said
 
 
 @pytest.mark.parametrize("wrong", [{"scope": ""}, {"scope": None}, {"cutover": ""}, {"budget": []}])

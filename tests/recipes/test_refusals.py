@@ -253,7 +253,7 @@ def configuration(name):
 @pytest.fixture
 def bench_for(tmp_path, monkeypatch):
     # A forge would send nothing for a minute after a rate limit.
-    monkeypatch.setattr(forge._PoliteWire, "pause", 0)
+    monkeypatch.setattr(forge._RateLimitedWire, "pause", 0)
 
     @asynccontextmanager
     async def start(name, edit=str):

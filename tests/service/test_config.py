@@ -3,15 +3,19 @@ import re
 import sys
 import tomllib
 from decimal import Decimal
+from http import HTTPStatus
 from pathlib import Path
+from types import MappingProxyType
 
 import pytest
 from jsonschema import Draft202012Validator
 
+from onceward import FunctionDestination, HttpDestination, Ok, Rejected, Smtp, once
 from onceward.activities.routes import Routes
 from onceward.core.errors import ConfigError, InvalidEffect
 from onceward.core.model.declaration import Tier
 from onceward.core.model.effects import type_of
+from onceward.destinations._http.wire import Reply
 from onceward.destinations.base import Outbound
 from onceward.service.config import load
 from tests.support.command import ROOT, onceward
@@ -158,7 +162,11 @@ def test_python_objects_beside_the_file(loaded, tmp_path):
         ('"string"', '"strng"', "fields.id: 'strng' is not a type; did you mean string?"),
         ('"string"', '"decimal"', "fields.id: is an identity"),
         ("#effect", 'wording = ["id"]', "wording: id is already in identity"),
-        ("#effect", "rate_cap = { sends = 0, per = 1 }", ".rate_cap: sends must be at least 1"),
+        (
+            "#effect",
+            "rate_cap = { sends = 0, per = 1 }",
+            'create": rate_cap: sends must be at least 1',
+        ),
         ("/orders", "/{nope}", "destinations.shop: {nope} is not a field of order.create"),
         ("/orders", "/${ONCEWARD_UNSET}", "shop.url: the environment variable ONCEWARD_UNSET"),
         ("#shop", 'send_timeout = "soon"', "shop.send_timeout: write 'soon' as a duration"),
@@ -177,6 +185,8 @@ def test_python_objects_beside_the_file(loaded, tmp_path):
         ("#shop", "[destinations]\nother = 1", "destinations.other: must be a table"),
         ('kind = "http"', "", 'shop.kind: is missing; add it as "http" or'),
         ("#effect", 'python = "a:B"', "fields: the class named by `python` declares this"),
+        ("#shop", "watch = false", "shop.watch: unknown key"),
+        ("#shop", 'progress = { field = "s", succeeded = [{}] }', "shop.progress.succeeded: must"),
         ("#shop", "= 1", "is not valid TOML"),
     ],
 )
@@ -241,3 +251,48 @@ def test_the_schema_describes_every_key(schema):
     keys = [key for table in tables for key in table.get("properties", {}).values()]
     assert len(keys) > 100
     assert all(key.get("description") for key in keys)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "said"),
+    [
+        ("concurrency", 0, "concurrency: must be at least 1"),
+        ("max_resends", "1", "max_resends: must be a whole number"),
+        ("send_timeout", True, "send_timeout: must be a duration"),
+        ("breaker", "no", "breaker: must be true or false"),
+        ("reference_style", "hex:8", 'reference_style: must be "uuid"'),
+        ("send_timeuot", 1, "send_timeuot: unknown key; did you mean send_timeout?"),
+    ],
+)
+def test_python_toml_and_once_refuse_an_option_alike(loaded, key, value, said):
+    for declaring in (
+        lambda: loaded(f"{BASE}{key} = {json.dumps(value)}"),
+        lambda: HttpDestination("shop", "http://127.0.0.1/orders", **{key: value}),
+        lambda: FunctionDestination("shop", print, probe=None, **{key: value}),
+        lambda: once("pay", identity=["order"], scope="s", probe=None, **{key: value}),
+    ):
+        with pytest.raises(ConfigError, match=re.escape(said)):
+            declaring()
+
+
+def test_python_takes_any_collection_of_statuses_and_any_mapping():
+    headers = MappingProxyType({"X-Shop": "a"})
+    shop = HttpDestination(
+        "shop",
+        "http://127.0.0.1/o",
+        ok=range(200, 203),
+        rejected={HTTPStatus.GONE},
+        headers=headers,
+    )
+    assert isinstance(shop.classify(Reply(202, {}, b"{}")), Ok)
+    assert isinstance(shop.classify(Reply(410, {}, b"{}")), Rejected)
+
+
+def test_the_schema_has_each_kinds_defaults(schema):
+    tables = schema.schema["$defs"]
+    defaults = {
+        name: tables[name]["properties"]["concurrency"]["default"]
+        for name in ("HttpTable", "SmtpTable")
+    }
+    assert defaults == {"HttpTable": 32, "SmtpTable": 8}
+    assert Smtp(host="127.0.0.1", sender="shop@example.com").declaration.concurrency == 8
