@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -30,6 +31,12 @@ _PRIVATE = re.compile(
 _MOST_PARTS = 4096
 
 Function = Callable[[Any, str], Any]
+TOO_LATE = object()
+"""In place of the result of a function that was never called."""
+
+
+class StalePayload(Exception):
+    """The user's code has changed, and the recorded fields no longer fit it."""
 
 
 class FunctionDestination(Destination):
@@ -55,41 +62,77 @@ class FunctionDestination(Destination):
 
     async def send(self, outbound: Outbound) -> Answer:
         try:
-            _ = outbound.effect
-        except InvalidEffect as error:  # The class has changed since the payload was recorded.
-            return NotSent(f"the recorded {error.field} no longer fits the effect's class")
-        late = NotSent("the claim expired before the send began")
-        returned = await self._call(self._send, outbound, late)
-        if returned is False:
-            return Ambiguous("the send returned False; return Rejected or NotSent to refuse")
-        return returned if isinstance(returned, Answer) else answers.Ok(*_identify(returned))
+            function = self._bind(self._send, outbound)
+        except StalePayload as error:
+            return NotSent(str(error))
+        try:
+            returned = await _call_in_time(function, self._executor(outbound), outbound)
+        except Exception as error:
+            if answer := self._answer_to_error(error, outbound):
+                return answer
+            raise
+        if returned is TOO_LATE:
+            return NotSent("the claim expired before the send began")
+        return self._answer(returned, outbound)
 
     async def probe(self, outbound: Outbound) -> Sighting:
         if self._probe is None:
             return await super().probe(outbound)
-        found = await self._call(self._probe, outbound, Indeterminate("the probe ran out of time"))
+        try:
+            function = self._bind(self._probe, outbound)
+        except StalePayload as error:
+            return Indeterminate(str(error))
+        found = await _call_in_time(function, self._executor(outbound), outbound)
+        if found is TOO_LATE:
+            return Indeterminate("the probe ran out of time")
+        return self._sighting(found, outbound)
+
+    # What follows is how the functions are called and understood, which `once` does otherwise.
+
+    def _bind(self, function: Callable[..., Any], outbound: Outbound) -> Callable[[], Any]:
+        try:
+            return partial(function, outbound.effect, outbound.reference)
+        except InvalidEffect as error:
+            raise StalePayload(
+                f"the recorded {error.field} no longer fits the effect's class"
+            ) from None
+
+    def _executor(self, outbound: Outbound) -> Executor:
+        return self._threads
+
+    def _answer_to_error(self, error: Exception, outbound: Outbound) -> Answer | None:
+        """None if the exception proves nothing."""
+        return None
+
+    def _answer(self, returned: Any, outbound: Outbound) -> Answer:
+        if returned is False:
+            return Ambiguous("the send returned False; return Rejected or NotSent to refuse")
+        return returned if isinstance(returned, Answer) else answers.Ok(*_identify(returned))
+
+    def _sighting(self, found: Any, outbound: Outbound) -> Sighting:
         if isinstance(found, Sighting):
             return found
-        if not isinstance(found, list | tuple):
-            # A forgotten `return` must not read as absence.
-            return Indeterminate(f"the probe returned {type(found).__name__}, not a list")
-        if any(each is None or each is False for each in found):
-            # Nor must `[lookup(reference)]` read as presence when the lookup found nothing.
-            return Indeterminate("the probe's list holds None or False, which is not an object")
-        return sighting_of([m if isinstance(m, Match) else Match(*_identify(m)) for m in found])
-
-    async def _call(self, function: Function, outbound: Outbound, late: object) -> Any:
-        bound = partial(function, outbound.effect, outbound.reference)
-        return await call_in_time(bound, self._threads, outbound, late)
+        return doubt_about(found) or sighting_of(
+            [each if isinstance(each, Match) else Match(*_identify(each)) for each in found]
+        )
 
 
-async def call_in_time(
-    function: Callable[[], Any], threads: Executor, outbound: Outbound, late: object
-) -> Any:
-    """Sync or async. `late` is the result if the deadline has passed before it can begin."""
+def doubt_about(found: object, *, needs_objects: bool = True) -> Indeterminate | None:
+    """Why what a probe function returned proves nothing."""
+    if not isinstance(found, list | tuple):
+        # A forgotten `return` must not read as absence.
+        return Indeterminate(f"the probe returned {type(found).__name__}, not a list")
+    if needs_objects and any(each is None or each is False for each in found):
+        # Nor must `[lookup(reference)]` read as presence when the lookup found nothing.
+        return Indeterminate("the probe's list holds None or False, which is not an object")
+    return None
+
+
+async def _call_in_time(function: Callable[[], Any], threads: Executor, outbound: Outbound) -> Any:
+    """Sync or async. The result is `TOO_LATE` if the deadline passes before it can begin."""
 
     def begin() -> Any:
-        return function() if outbound.remaining > 0 else late
+        return function() if outbound.remaining > 0 else TOO_LATE
 
     if inspect.iscoroutinefunction(function):
         returned = begin()
@@ -102,7 +145,7 @@ async def call_in_time(
             returned = await thread
     if inspect.iscoroutine(returned) and outbound.remaining <= 0:
         returned.close()
-        return late
+        return TOO_LATE
     return await returned if inspect.isawaitable(returned) else returned
 
 
@@ -115,13 +158,16 @@ def id_of(made: object) -> str | None:
 
 def _identify(made: object) -> tuple[str | None, object]:
     try:
-        return id_of(made), _plain(made, iter(range(_MOST_PARTS, 0, -1)))
+        return id_of(made), _plain(made, itertools.count(1))
     except Exception:  # From the object's own code. The effect happened all the same.
         return id_of(made), {"truncated": True}
 
 
-def _plain(made: Any, room: Iterator[int], within: tuple[int, ...] = ()) -> object:
-    """Any object as JSON's types, by its public attributes. A decimal keeps every digit."""
+def _plain(made: Any, parts: Iterator[int], within: tuple[int, ...] = ()) -> object:
+    """Any object as JSON's types, by its public attributes. A decimal keeps every digit.
+
+    `parts` counts the lists and objects so far, and `within` has the ids of those around this one.
+    """
     if hasattr(made, "model_dump"):
         made = made.model_dump()
     if isinstance(made, Decimal):
@@ -130,12 +176,12 @@ def _plain(made: Any, room: Iterator[int], within: tuple[int, ...] = ()) -> obje
         return made if exact else text
     if isinstance(made, str | int | float | bytes | Enum | date | time | timedelta | UUID | None):
         return made
-    if id(made) in within or len(within) > MAX_NESTING or not next(room, 0):
+    if id(made) in within or len(within) > MAX_NESTING or next(parts) > _MOST_PARTS:
         return {"truncated": True}
     within = (*within, id(made))
     if isinstance(made, list | tuple | set | frozenset):
-        return [_plain(each, room, within) for each in made]
-    return {str(key): _plain(each, room, within) for key, each in _attributes(made).items()}
+        return [_plain(each, parts, within) for each in made]
+    return {str(key): _plain(each, parts, within) for key, each in _attributes(made).items()}
 
 
 def _attributes(made: Any) -> Mapping[Any, Any]:

@@ -27,14 +27,16 @@ Errors = type[BaseException] | tuple[type[BaseException], ...]
 
 @dataclass(frozen=True, eq=False)
 class Once:
+    """What `@once` was told about one function."""
+
     function: Callable[..., Any]
     name: str
     identity: Collection[str]
     wording: Collection[str]
     scope: str | Callable[..., str]
     probe: Callable[..., Any] | None
-    rejected: Errors
-    not_sent: Errors
+    rejected: tuple[type[Exception], ...]
+    not_sent: tuple[type[Exception], ...]
     cutover: float
     options: DestinationOptions
     limits: TypeOptions
@@ -48,11 +50,15 @@ class Once:
     ) -> Callable[[], Any]:
         """The activity, its probe or its scope, with these arguments."""
         args, kwargs = self.shape.unbind(arguments)
-        return partial(function, *[owner] * takes_self(function), *args, **kwargs)
+        if takes_self(function):
+            args = [owner, *args]
+        return partial(function, *args, **kwargs)
 
     def split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[object, Arguments]:
-        method = takes_self(self.function)
-        return args[0] if method else None, self.shape.bind(args[method:], kwargs)
+        """A call's `self`, or None, and its other arguments."""
+        if takes_self(self.function):
+            return args[0], self.shape.bind(args[1:], kwargs)
+        return None, self.shape.bind(args, kwargs)
 
     def intent(self, owner: object, arguments: Arguments) -> Intent:
         scope = self.call(self.scope, owner, arguments)() if callable(self.scope) else self.scope
@@ -100,25 +106,25 @@ def once(
         raise ConfigError(f"{name}: {error}") from None
     if not (probe is None or callable(probe)):
         raise ConfigError(f"{name}: probe must be a function, or None")
-    period = 0 if cutover in (None, 0, timedelta(0)) else seconds("cutover", cutover or "")
-    named = [[each] if isinstance(each, str) else list(each) for each in (identity, wording)]
-    refusals = [_errors(name, each) for each in (rejected, not_sent)]
+    cutover_seconds = _cutover_seconds(cutover)
+    rejected_classes = _exception_classes(name, rejected)
+    not_sent_classes = _exception_classes(name, not_sent)
 
     def decorate(function: F) -> F:
         if hasattr(function, "__temporal_activity_definition"):
             raise ConfigError(f"{name}: put @once beneath @activity.defn, or it is never run")
         spec = Once(
-            function,
-            name,
-            named[0],
-            named[1],
-            scope,
-            probe,
-            refusals[0],
-            refusals[1],
-            period,
-            options,
-            TypeOptions(
+            function=function,
+            name=name,
+            identity=_field_names(identity),
+            wording=_field_names(wording),
+            scope=scope,
+            probe=probe,
+            rejected=rejected_classes,
+            not_sent=not_sent_classes,
+            cutover=cutover_seconds,
+            options=options,
+            limits=TypeOptions(
                 approval=approval, budgets=budgets, rate_cap=rate_cap, expires_after=expires_after
             ),
         )
@@ -154,7 +160,17 @@ def spec_of(function: object) -> Once | None:
     return found
 
 
-def _errors(name: str, given: Any) -> tuple[type[BaseException], ...]:
+def _cutover_seconds(cutover: Duration | None) -> float:
+    if cutover is None or cutover in (0, timedelta(0)):
+        return 0
+    return seconds("cutover", cutover)
+
+
+def _field_names(given: Collection[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
+
+
+def _exception_classes(name: str, given: Any) -> tuple[type[Exception], ...]:
     errors = tuple(given) if isinstance(given, tuple | list | set) else (given,)
     if not all(isinstance(each, type) and issubclass(each, Exception) for each in errors):
         raise ConfigError(f"{name}: rejected and not_sent take classes of exceptions")

@@ -1,7 +1,7 @@
 """A guarded function as the engine sees it: one more destination."""
 
 from collections.abc import Callable, Mapping
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,21 +11,12 @@ from temporalio.converter import PayloadConverter
 from temporalio.exceptions import ApplicationError
 
 from onceward.core import values
-from onceward.core.model.answers import (
-    Ambiguous,
-    Answer,
-    Indeterminate,
-    Match,
-    NotSent,
-    Ok,
-    Rejected,
-    Sighting,
-)
+from onceward.core.model.answers import Ambiguous, Answer, Match, NotSent, Ok, Rejected, Sighting
 from onceward.core.model.callers import Caller
 from onceward.core.model.declaration import DestinationOptions, status_word
 from onceward.core.model.effects import Intent
-from onceward.destinations.base import Destination, Outbound, sighting_of
-from onceward.destinations.function import call_in_time, id_of
+from onceward.destinations.base import Outbound, sighting_of
+from onceward.destinations.function import FunctionDestination, StalePayload, doubt_about, id_of
 from onceward.destinations.watch.rules import WATCH, Watch
 from onceward.guarded.decorator import Once
 from onceward.guarded.results import Results
@@ -34,8 +25,7 @@ from onceward.guarded.signature import Arguments
 # The worker's own limit on activities is the one that counts. The timeout is for a send that an
 # operator hands to a driver, which has no activity of the user's to take one from.
 _DEFAULTS = DestinationOptions(concurrency=1000, send_timeout=60)
-LATE = object()
-_GENERIC = (
+_GENERIC_PACKAGES = (
     "aiohttp",
     "http",
     "httpx",
@@ -66,54 +56,50 @@ class Call:
 CALL: ContextVar[Call | None] = ContextVar("call", default=None)
 
 
-class Guarded(Destination):
+class Guarded(FunctionDestination):
+    """Its functions take the activity's arguments, refuse by raising, and keep whole results."""
+
     def __init__(self, spec: Once, owner: object, converter: PayloadConverter) -> None:
-        super().__init__(spec.name, probes=spec.probe is not None, **(_DEFAULTS | spec.options))
+        super().__init__(spec.name, spec.function, probe=spec.probe, **(_DEFAULTS | spec.options))
         self.spec, self._owner = spec, owner
         self.results = Results(spec.shape.returns, converter)
-        self._threads = ThreadPoolExecutor(64, f"onceward-{spec.name}")
 
-    async def send(self, outbound: Outbound) -> Answer:
-        spec, call, watch = self.spec, self._call(outbound), WATCH.get()
+    def _bind(self, function: Callable[..., Any], outbound: Outbound) -> Callable[[], Any]:
+        call, shape = _call_for(outbound), self.spec.shape
+        # A reference has one payload, so a request in other words sends the first.
+        if call and call.intent.payload == outbound.payload and not outbound.withheld:
+            return self.spec.call(function, call.owner, call.arguments)
         try:
-            function = self._bound(spec.function, outbound, call)
+            arguments = shape.arguments(values.loads(outbound.payload))
         except (LookupError, ValueError):
-            return NotSent("the recorded fields no longer fit the function's parameters")
-        try:
-            result = await call_in_time(
-                function, (call and call.threads) or self._threads, outbound, LATE
-            )
-        except Exception as error:
-            if call:
-                call.error = error
-            if (refusal := _refusal(spec, error, call.policy if call else None, watch)) is None:
-                raise
-            return refusal
-        if result is LATE:
-            return NotSent("the claim expired before the send began")
-        if call and not (watch and watch.stopped):
-            call.returned.append(result)
-        return Ok(id_of(result), self.results.stored(result), self._status(result))
+            raise StalePayload(
+                "the recorded fields no longer fit the function's parameters"
+            ) from None
+        arguments = shape.withholding(arguments, outbound.withheld)
+        return self.spec.call(function, call.owner if call else self._owner, arguments)
 
-    async def probe(self, outbound: Outbound) -> Sighting:
-        if self.spec.probe is None:
-            return await super().probe(outbound)
-        call = self._call(outbound)
-        function = self._bound(self.spec.probe, outbound, call)
-        found = await call_in_time(
-            function, (call and call.threads) or self._threads, outbound, LATE
-        )
-        if not isinstance(found, list | tuple):
-            # A forgotten `return` must not read as absence.
-            return Indeterminate(
-                "the probe ran out of time" if found is LATE else "the probe returned no list"
-            )
-        if self.results.needed and any(it is None or it is False for it in found):
-            return Indeterminate("the probe's list holds None or False, which is not an object")
-        if call:
+    def _executor(self, outbound: Outbound) -> Executor:
+        call = _call_for(outbound)
+        return call.threads if call and call.threads else super()._executor(outbound)
+
+    def _answer_to_error(self, error: Exception, outbound: Outbound) -> Answer | None:
+        if call := _call_for(outbound):
+            call.error = error
+        return _refusal(self.spec, error, call.policy if call else None, WATCH.get())
+
+    def _answer(self, returned: Any, outbound: Outbound) -> Answer:
+        call, watch = _call_for(outbound), WATCH.get()
+        if call and not (watch and watch.stopped):
+            call.returned.append(returned)
+        return Ok(id_of(returned), self.results.stored(returned), self._status(returned))
+
+    def _sighting(self, found: Any, outbound: Outbound) -> Sighting:
+        if doubt := doubt_about(found, needs_objects=self.results.needed):
+            return doubt
+        if call := _call_for(outbound):
             call.found += found
         return sighting_of(
-            [Match(id_of(it), self.results.stored(it), None, self._status(it)) for it in found]
+            [Match(id_of(it), self.results.stored(it), status=self._status(it)) for it in found]
         )
 
     def _status(self, made: Any) -> str | None:
@@ -123,55 +109,43 @@ class Guarded(Destination):
             made = made.get(step) if isinstance(made, Mapping) else getattr(made, step, None)
         return None if made is None else status_word(made)
 
-    def _call(self, outbound: Outbound) -> Call | None:
-        call = CALL.get()
-        return call if call and call.intent.subject == outbound.subject else None
 
-    def _bound(
-        self, function: Callable[..., Any], outbound: Outbound, call: Call | None
-    ) -> Callable[[], Any]:
-        # A reference has one payload, so a request in other words sends the first.
-        if call and call.intent.payload == outbound.payload and not outbound.withheld:
-            return self.spec.call(function, call.owner, call.arguments)
-        shape = self.spec.shape
-        arguments = shape.withholding(
-            shape.arguments(values.loads(outbound.payload)), outbound.withheld
-        )
-        return self.spec.call(function, call.owner if call else self._owner, arguments)
+def _call_for(outbound: Outbound) -> Call | None:
+    """None where no attempt of this effect's activity is running, as in the reconciler."""
+    call = CALL.get()
+    return call if call and call.intent.subject == outbound.subject else None
 
 
 def _refusal(
     spec: Once, error: Exception, policy: RetryPolicy | None, watch: Watch | None
 ) -> Answer | None:
     """What an exception says of the send, if anything."""
-    reason, declared = (
-        f"raised {type_name(error)}",
-        isinstance(error, (spec.rejected, spec.not_sent)),
-    )
-    if not (declared or non_retryable(error, policy)):
+    listed = _listed_class(spec, error)
+    if listed is None and not non_retryable(error, policy):
         return None
-    later = isinstance(error, spec.not_sent) and not _nearer(error, spec.rejected, spec.not_sent)
-    refusal = NotSent(reason) if later else Rejected(reason)
+    reason = f"raised {type_name(error)}"
+    may_retry = listed in spec.not_sent and listed not in spec.rejected
+    refusal = NotSent(reason) if may_retry else Rejected(reason)
     # "Don't retry" says less than "nothing happened". And a client raises the same class for a 402
     # as for a 502, or for a 200 that it can't parse.
-    vague = not declared or type(error).__module__.partition(".")[0] in _GENERIC
+    vague = listed is None or type(error).__module__.partition(".")[0] in _GENERIC_PACKAGES
     if vague and watch and not watch.nothing_taken:
         return Ambiguous(f"{reason}, after a write that got no 4xx", refusal=refusal)
     return refusal
 
 
+def _listed_class(spec: Once, error: Exception) -> type | None:
+    """Where `rejected` and `not_sent` both name one of its classes, the more particular decides."""
+    listed = (*spec.rejected, *spec.not_sent)
+    return next((kind for kind in type(error).__mro__ if kind in listed), None)
+
+
 def non_retryable(error: Exception, policy: RetryPolicy | None) -> bool:
-    named = (policy and policy.non_retryable_error_types) or ()
-    return (isinstance(error, ApplicationError) and error.non_retryable) or type_name(
-        error
-    ) in named
+    if isinstance(error, ApplicationError) and error.non_retryable:
+        return True
+    return policy is not None and type_name(error) in (policy.non_retryable_error_types or ())
 
 
 def type_name(error: Exception) -> str:
     """As Temporal names it."""
     return (error.type if isinstance(error, ApplicationError) else None) or type(error).__name__
-
-
-def _nearer(error: Exception, these: Any, those: Any) -> bool:
-    """Where one list names a base class of the other's, the more particular decides."""
-    return next(kind in these for kind in type(error).__mro__ if kind in (*these, *those))

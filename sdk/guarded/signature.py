@@ -8,9 +8,10 @@ from decimal import Decimal
 from ipaddress import IPv4Address, IPv6Address
 from pathlib import PurePath
 from types import new_class
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated, Any, NamedTuple, get_type_hints
 
 from pydantic import AnyUrl, BaseModel, Field, PydanticUserError, TypeAdapter
+from pydantic_core import PydanticUndefined
 
 from onceward.core.errors import ConfigError
 from onceward.core.model.effects import (
@@ -27,7 +28,13 @@ Arguments = dict[str, Any]
 """By parameter, without `self`."""
 
 _ANY: TypeAdapter[Any] = TypeAdapter(Any)
-_NONE: Any = inspect.Parameter.empty
+_NO_DEFAULT: Any = inspect.Parameter.empty
+
+
+class _Field(NamedTuple):
+    hint: Any
+    default: Any
+    exact: bool
 
 
 def takes_self(function: Callable[..., Any]) -> bool:
@@ -35,6 +42,9 @@ def takes_self(function: Callable[..., Any]) -> bool:
 
 
 class Shape:
+    """The effect type of a function. Its fields are the parameters or, where the only parameter is
+    a dataclass or a pydantic model, that one's attributes."""
+
     def __init__(
         self,
         function: Callable[..., Any],
@@ -43,24 +53,25 @@ class Shape:
         wording: Collection[str],
         limits: TypeOptions | None = None,
     ) -> None:
-        self.name, hints = name, get_type_hints(function)
-        self.parameters = [*inspect.signature(function).parameters.values()][takes_self(function) :]
+        self.name, self.returns = name, get_type_hints(function).get("return", Any)
+        parameters = [*inspect.signature(function).parameters.values()]
+        self.parameters = parameters[1:] if takes_self(function) else parameters
         if any(it.kind in (it.VAR_POSITIONAL, it.VAR_KEYWORD) for it in self.parameters):
             raise ConfigError(f"{name}: *args and **kwargs name no fields; list the parameters")
-        fields = {it.name: (hints.get(it.name, Any), it.default) for it in self.parameters}
+        fields = _annotated_fields(function, {it.name: it.default for it in self.parameters})
         try:
-            self._adapters = {field: TypeAdapter(hint) for field, (hint, _) in fields.items()}
+            self._adapters = {key: TypeAdapter(field.hint) for key, field in fields.items()}
         except PydanticUserError:
             raise ConfigError(
                 f"{name}: its arguments must be types that pydantic can read from JSON"
             ) from None
-        self.returns = hints.get("return", Any)
-        [(only, (hint, _)), *others] = fields.items() or [("", (Any, _NONE))]
-        inner = None if others or only in identity else _attributes(hint)
-        self._whole = only if inner else None
-        self.model = _model(name, inner or fields, identity, wording, limits or {})
-        marked = _exact(hint if inner else function)
-        self.model.__effect_type__ = dataclasses.replace(type_of(self.model), exact=marked)
+        self._holder: str | None = None
+        """The only parameter, if its attributes are the fields."""
+        if len(fields) == 1:
+            [(only, field)] = fields.items()
+            if only not in identity and (attributes := _attributes(field.hint)):
+                self._holder, fields = only, attributes
+        self.model = _model(name, fields, _roles(name, fields, identity, wording), limits or {})
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments:
         bound = inspect.Signature(self.parameters).bind(*args, **kwargs)
@@ -74,8 +85,8 @@ class Shape:
         return [arguments[it.name] for it in self.parameters if it.name not in named], named
 
     def intent(self, arguments: Arguments, scope: str) -> Intent:
-        if self._whole:
-            given = arguments[self._whole]
+        if self._holder:
+            given = arguments[self._holder]
             arguments = {field: getattr(given, field) for field in type_of(self.model).roles}
         fields = _mapped(_storable, _ANY.dump_python(arguments))
         return intent_of(self.model.from_fields(fields), scope)
@@ -83,21 +94,21 @@ class Shape:
     def arguments(self, fields: Mapping[str, Any]) -> Arguments:
         """From the ledger's payload, for a probe or a send whose caller has gone."""
         fields = _mapped(_as_given, fields)
-        given = {self._whole: fields} if self._whole else fields
-        return {
-            it.name: self._adapters[it.name].validate_python(
-                given[it.name], by_name=True, strict=False
-            )
-            if it.name in given or it.default is _NONE
-            else it.default
-            for it in self.parameters
-        }
+        given = {self._holder: fields} if self._holder else fields
+        arguments: Arguments = {}
+        for it in self.parameters:
+            if it.name in given or it.default is _NO_DEFAULT:
+                read = self._adapters[it.name].validate_python
+                arguments[it.name] = read(given[it.name], by_name=True, strict=False)
+            else:
+                arguments[it.name] = it.default
+        return arguments
 
     def withholding(self, arguments: Arguments, withheld: Mapping[str, object]) -> Arguments:
-        if not self._whole:
+        if not self._holder:
             return {**arguments, **withheld}
         for field, stand_in in withheld.items():
-            object.__setattr__(arguments[self._whole], field, stand_in)
+            object.__setattr__(arguments[self._holder], field, stand_in)
         return arguments
 
 
@@ -127,70 +138,70 @@ def _as_given(value: object) -> object:
     return value
 
 
-def _attributes(hint: Any) -> dict[str, tuple[Any, Any]] | None:
+def _annotated_fields(annotated: Any, defaults: Mapping[str, Any]) -> dict[str, _Field]:
+    """A function's parameters, or a dataclass's attributes."""
+    hints, marked = get_type_hints(annotated), get_type_hints(annotated, include_extras=True)
+    return {
+        key: _Field(
+            hints.get(key, Any), default, "exact" in getattr(marked.get(key), "__metadata__", ())
+        )
+        for key, default in defaults.items()
+    }
+
+
+def _attributes(hint: Any) -> dict[str, _Field]:
+    """Those of a pydantic model or a dataclass. Any other type has none."""
     if isinstance(hint, type) and issubclass(hint, BaseModel):
-        described = hint.model_fields.items()
         return {
-            k: (
-                it.annotation,
-                _NONE if it.is_required() else _default(it.default, it.default_factory),
+            key: _Field(
+                it.annotation, _default(it.default, it.default_factory), "exact" in it.metadata
             )
-            for k, it in described
+            for key, it in hint.model_fields.items()
         }
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
-        hints, missing = get_type_hints(hint), dataclasses.MISSING
-        return {
-            it.name: (
-                hints[it.name],
-                _default(_NONE if it.default is missing else it.default, it.default_factory),
-            )
-            for it in dataclasses.fields(hint)
-        }
-    return None
-
-
-def _exact(annotated: Any) -> frozenset[str]:
-    """Of a function's parameters, or a class's attributes."""
-    if isinstance(annotated, type) and issubclass(annotated, BaseModel):
-        marks = {field: info.metadata for field, info in annotated.model_fields.items()}
-    else:
-        hints = get_type_hints(annotated, include_extras=True)
-        marks = {field: getattr(hint, "__metadata__", []) for field, hint in hints.items()}
-    return frozenset(field for field in marks if "exact" in marks[field])
+        fields = dataclasses.fields(hint)
+        return _annotated_fields(
+            hint, {it.name: _default(it.default, it.default_factory) for it in fields}
+        )
+    return {}
 
 
 def _default(value: Any, factory: Any) -> Any:
     """Other factories, such as a clock, give no one value."""
     if factory in (list, dict, set, tuple, str):
         return factory()
-    return _NONE if callable(factory) else value
+    if callable(factory) or value is dataclasses.MISSING or value is PydanticUndefined:
+        return _NO_DEFAULT
+    return value
+
+
+def _roles(
+    name: str, fields: Collection[str], identity: Collection[str], wording: Collection[str]
+) -> dict[str, Role]:
+    roles = dict.fromkeys(fields, Role.MATERIAL)
+    for role, keys in ((Role.IDENTITY, identity), (Role.WORDING, wording)):
+        for key in keys:
+            if key not in roles:
+                raise ConfigError(f"{name}: {role.value}: {key} is not one of {', '.join(roles)}")
+            if roles[key] is not Role.MATERIAL:
+                raise ConfigError(f"{name}: {role.value}: {key} is named twice")
+            roles[key] = role
+    return roles
 
 
 def _model(
-    name: str,
-    fields: Mapping[str, tuple[Any, Any]],
-    identity: Collection[str],
-    wording: Collection[str],
-    limits: TypeOptions,
+    name: str, fields: Mapping[str, _Field], roles: Mapping[str, Role], limits: TypeOptions
 ) -> type[Effect]:
     """Its fields take any value: the program works today, whatever its annotations say."""
-    roles = dict.fromkeys(fields, Role.MATERIAL)
-    for role, names in ((Role.IDENTITY, identity), (Role.WORDING, wording)):
-        for field in names:
-            if roles.get(field) is not Role.MATERIAL:
-                problem = (
-                    "is named twice" if field in roles else f"is not one of {', '.join(roles)}"
-                )
-                raise ConfigError(f"{name}: {role.value}: {field} {problem}")
-            roles[field] = role
     namespace: dict[str, Any] = {"__module__": __name__, "__annotations__": {}}
-    for index, (field, (_, default)) in enumerate(fields.items()):
-        needed = default is _NONE or roles[field] is Role.IDENTITY
-        namespace["__annotations__"][f"field_{index}"] = Annotated[Any, roles[field]]
-        namespace[f"field_{index}"] = Field(... if needed else default, alias=field)
+    for index, (key, field) in enumerate(fields.items()):
+        marks = (roles[key], "exact") if field.exact else (roles[key],)
+        needed = field.default is _NO_DEFAULT or roles[key] is Role.IDENTITY
+        namespace["__annotations__"][f"field_{index}"] = Annotated[Any, *marks]
+        namespace[f"field_{index}"] = Field(... if needed else field.default, alias=key)
     model: type[Effect] = new_class(
         "Guarded", (Effect,), {"name": name, **limits}, lambda body: body.update(namespace)
     )
-    kinds = {field: frozenset(kinds_of(hint) - {type(None)}) for field, (hint, _) in fields.items()}
+    kinds = {key: frozenset(kinds_of(field.hint) - {type(None)}) for key, field in fields.items()}
     model.__effect_type__ = dataclasses.replace(type_of(model), kinds=kinds)
     return model

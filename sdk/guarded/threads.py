@@ -7,13 +7,13 @@ from concurrent.futures import Executor, Future
 from queue import SimpleQueue
 from typing import Any
 
-from onceward.guarded.destination import LATE
+from onceward.destinations.function import TOO_LATE
 
 
 class ThisThread(Executor):
     def __init__(self) -> None:
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._left, self._turn = False, threading.Lock()
+        self._closed, self._lock = False, threading.Lock()
 
     def serve(self, work: Coroutine[Any, Any, Any], loop: asyncio.AbstractEventLoop) -> Any:
         """Run the work on the loop, and here whatever it submits."""
@@ -25,7 +25,7 @@ class ThisThread(Executor):
             return running.result()
         finally:
             running.cancel()
-            self._leave()
+            self._close()
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         done: Future[Any] = Future()
@@ -33,21 +33,21 @@ class ThisThread(Executor):
         def job() -> None:
             if done.set_running_or_notify_cancel():
                 try:
-                    done.set_result(LATE if self._left else fn(*args, **kwargs))
+                    done.set_result(TOO_LATE if self._closed else fn(*args, **kwargs))
                 except BaseException as error:
                     done.set_exception(error)
 
-        with self._turn:
-            if self._left:
+        with self._lock:
+            if self._closed:
                 job()
             else:
                 self._jobs.put(job)
         return done
 
-    def _leave(self) -> None:
+    def _close(self) -> None:
         """A claim that outlives a cancelled thread was never used, and leaves no doubt."""
-        with self._turn:
-            self._left = True
+        with self._lock:
+            self._closed = True
         while not self._jobs.empty():
             if job := self._jobs.get():
                 job()
