@@ -6,7 +6,8 @@ import re
 from base64 import b64encode
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterator
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import cache, lru_cache
 from typing import TypeAlias
 from urllib.parse import quote, unquote
 
@@ -22,6 +23,35 @@ _SHORTEST_BASE64 = 8
 _URL_SAFE = str.maketrans("+/", "-_")
 
 
+@dataclass(frozen=True)
+class _Escape:
+    """One way to escape a character."""
+
+    pattern: re.Pattern[str]
+    """All of it is one group."""
+    read: Callable[[str], str]
+
+    def undone(self, text: str) -> str:
+        parts = self.pattern.split(text)
+        escapes = parts[1::2]
+        # A long text has millions of escapes, but few different ones.
+        meanings = {escape: self.read(escape) for escape in set(escapes)}
+        parts[1::2] = map(meanings.__getitem__, escapes)
+        return "".join(parts)
+
+    def traced(self, spans: list[Span], text: str) -> list[Span]:
+        """Where spans of the text without its escapes stand in the text itself."""
+        ends, shifts, read = [0], [0], cache(self.read)
+        for escape in self.pattern.finditer(text):
+            shifts.append(shifts[-1] + len(escape[0]) - len(read(escape[0])))
+            ends.append(escape.end() - shifts[-1])
+
+        def in_text(at: int) -> int:
+            return at + shifts[bisect_right(ends, at) - 1]
+
+        return [(in_text(start), in_text(end)) for start, end in spans]
+
+
 def _unslashed(escape: str) -> str:
     if escape[1] == "x":
         return chr(int(escape[2:], 16))
@@ -29,14 +59,13 @@ def _unslashed(escape: str) -> str:
 
 
 _H = "[0-9a-fA-F]"
-# The pattern of one escaped character, and how to read it.
-_ESCAPES: dict[re.Pattern[str], Callable[[str], str]] = {
-    re.compile(rf"\\(?:(?:u[dD][89abAB]{_H}{{2}}\\)?u{_H}{{4}}|x{_H}{{2}}|[\\/\"'bfnrt])"): (
-        _unslashed
-    ),
-    re.compile(rf"%(?:[0-7]{_H}|[c-fC-F]{_H}(?:%[89abAB]{_H}){{1,3}})"): unquote,
-    re.compile(r"&#?\w{1,32};"): html.unescape,
-}
+_BACKSLASH = rf"(\\(?:(?:u[dD][89abAB]{_H}{{2}}\\)?u{_H}{{4}}|x{_H}{{2}}|[\\/\"'bfnrt]))"
+_PERCENT = rf"(%(?:[0-7]{_H}|[c-fC-F]{_H}(?:%[89abAB]{_H}){{1,3}}))"
+_ESCAPES = (
+    _Escape(re.compile(_BACKSLASH), _unslashed),
+    _Escape(re.compile(_PERCENT), unquote),
+    _Escape(re.compile(r"(&#?\w{1,32};)"), html.unescape),
+)
 
 
 def hide(text: str, secrets: Collection[str], limit: int | None = None) -> str:
@@ -80,29 +109,12 @@ def _spans(text: str, forms: list[str], layers: int, seen: dict[str, int]) -> It
         while at >= 0:
             yield at, at + len(form)
             at = text.find(form, at + 1)
+    if not (layers and forms):
+        return
     # One kind at a time, since a secret may itself look like an escape of another kind.
-    for pattern, read in _ESCAPES.items() if layers and forms else ():
-        plain = _undone(text, pattern, read)
+    for escape in _ESCAPES:
+        plain = escape.undone(text)
         if plain != text and seen.get(plain, 0) < layers:
             seen[plain] = layers
             if found := [*_spans(plain, forms, layers - 1, seen)]:
-                yield from _traced(found, text, pattern, read)
-
-
-def _undone(text: str, pattern: re.Pattern[str], read: Callable[[str], str]) -> str:
-    return pattern.sub(lambda it: read(it[0]), text)
-
-
-def _traced(
-    spans: list[Span], text: str, pattern: re.Pattern[str], read: Callable[[str], str]
-) -> list[Span]:
-    """Where spans of the text without its escapes stand in the text itself."""
-    ends, shifts = [0], [0]
-    for escape in pattern.finditer(text):
-        shifts.append(shifts[-1] + len(escape[0]) - len(read(escape[0])))
-        ends.append(escape.end() - shifts[-1])
-
-    def traced(at: int) -> int:
-        return at + shifts[bisect_right(ends, at) - 1]
-
-    return [(traced(start), traced(end)) for start, end in spans]
+                yield from escape.traced(found, text)

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from onceward.core.model.answers import Match, Ok
 from onceward.core.model.declaration import Progress, status_word
 from onceward.core.model.states import Stage
-from onceward.core.values import dig
+from onceward.core.values import MAX_RESULT_BYTES, capped_result, dig, dumps
 from onceward.destinations import echoes
 
 Made = TypeVar("Made", Ok, Match)
@@ -28,7 +28,7 @@ _SHORTEST = 4
 _WORDS = re.compile(r"[A-Za-z._-]+|[0-9.]+")
 _SETTING = re.compile(rf"(?!.{{8}})({_WORDS.pattern}|v\d+)?")
 _URL = re.compile(r"[a-z][\w+.:-]*://(?:([^/?#]*)@)?[^/?#]*([^?#]*)(\S*)", re.IGNORECASE)
-_PASSING = 256
+_MOST_RECENT = 256
 # Stripe quotes a wrong key with only its middle masked, which no exact match would catch.
 _QUOTED_KEY = re.compile(r"\b[sr]k_(?:test|live)_\w*\*[\w*]*")
 
@@ -79,7 +79,7 @@ class Secrets:
 
     def __init__(self, secrets: Iterable[str] = ()) -> None:
         self._lasting = _credentials_in(secrets, {})
-        self._passing: deque[dict[str, bool]] = deque(maxlen=_PASSING)
+        self._recent: deque[dict[str, bool]] = deque(maxlen=_MOST_RECENT)
 
     def keep(self, secrets: Iterable[str], headers: Mapping[str, str]) -> None:
         sensitive = {name: value for name, value in headers.items() if _SENSITIVE.search(name)}
@@ -87,8 +87,8 @@ class Secrets:
 
     def note(self, headers: Mapping[str, str]) -> None:
         """Credentials that will be replaced, so that only the latest need hiding."""
-        if (tokens := _credentials_in((), headers)) not in self._passing:
-            self._passing.append(tokens)
+        if (tokens := _credentials_in((), headers)) not in self._recent:
+            self._recent.append(tokens)
 
     def scrub(self, text: str, limit: int | None = None) -> str:
         """With `limit`, only that much of the text, and no part of a secret that it cuts."""
@@ -102,21 +102,37 @@ class Secrets:
         """Its id and its progress stay as they were, since later decisions rest on them."""
         if not (_variables or self._credentials()):
             return made
-        keys = [it for each in (self._lasting, *self._passing) for it, key in each.items() if key]
-        id_ = echoes.hide(made.id, keys) if isinstance(made.id, str) else made.id
+        id_ = echoes.hide(made.id, self._keys()) if isinstance(made.id, str) else made.id
         status, spared = made.status, [id_]
         if progress:
             path = (isinstance(made, Match) and progress.probe_field) or progress.field
             if (found := dig(made.result, path) if status is None else status) is not None:
                 final = progress.stage(status_word(found)) is not Stage.PENDING
-                spared.append(status := status_word(found if final else self.scrub_json(found)))
-        result = self.scrub_json(made.result, spared)
+                status = status_word(found if final else self.scrub_json(found))
+                spared.append(status)
+        result = self.scrub_json(_without_bulk(made.result), spared)
         if result == made.result and made.status is None:
             status = None  # The engine reads it there.
         return replace(made, id=id_, result=result, status=status)
 
+    def _keys(self) -> list[str]:
+        """The credentials that can't be part of an honest id."""
+        groups = (self._lasting, *self._recent)
+        return [secret for group in groups for secret, is_key in group.items() if is_key]
+
     def _credentials(self) -> set[str]:
-        return set(self._lasting).union(*self._passing)
+        return set(self._lasting).union(*self._recent)
+
+
+def _without_bulk(result: Any) -> Any:
+    """What the ledger keeps of a result that is too large. Scrubbing megabytes takes seconds.
+
+    Values are left out whole, so no secret is cut in two.
+    """
+    with suppress(TypeError, ValueError, RecursionError):  # It is not JSON.
+        if len(dumps(result)) > MAX_RESULT_BYTES:
+            return capped_result(result)
+    return result
 
 
 def _scrub(text: str, secrets: set[str], limit: int | None = None) -> str:

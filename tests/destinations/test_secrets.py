@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onceward import ConfigError, FunctionDestination, NotSent, Ok, Rejected
+from onceward import ConfigError, FunctionDestination, NotSent, Ok, Progress, Rejected
 from onceward.activities import calls
 from onceward.core.model.effects import intent_of
-from onceward.destinations import secrets
+from onceward.destinations import echoes, secrets
 from onceward.destinations.base import Outbound
 from onceward.destinations.secrets import Secrets, public_path
 from onceward.service.config import load
@@ -242,3 +242,18 @@ def test_the_password_of_an_address_is_hidden(shop):
     secrets.note_variable("postgresql://shop:p%40ss-w0rd@db.test:5432/shop")
     said = "shop:p%40ss-w0rd at db.test has p@ss-w0rd, or c2hvcDpwQHNzLXcwcmQ="
     assert Secrets().scrub(said) == "[secret] at db.test has [secret], or c2hvcDp[secret]Q="
+
+
+def test_what_the_ledger_would_drop_of_a_result_is_not_searched(monkeypatch):
+    searched, hide = [], echoes.hide
+
+    def noting(text, *more):
+        searched.append(len(text))
+        return hide(text, *more)
+
+    monkeypatch.setattr(echoes, "hide", noting)
+    result = {"log": "\\n" * 4_000_000 + SECRET, "key": SECRET, "refund": {"state": "paid"}}
+    made = Secrets([SECRET]).scrub_object(Ok("re_1", result), Progress("refund.state", ["paid"]))
+    kept = {"truncated": True, "key": "[secret]", "refund": {"state": "paid"}}
+    assert made == Ok("re_1", kept, "paid")
+    assert max(searched) < 100
