@@ -7,7 +7,7 @@ from typing import Annotated, Any, Unpack
 
 from pydantic import AfterValidator, Field, Strict
 
-from onceward.core.model.answers import Answer, Flaw, Indeterminate, Match
+from onceward.core.model.answers import Answer, Indeterminate, Match
 from onceward.core.model.declaration import (
     DestinationOptions,
     Duration,
@@ -35,7 +35,7 @@ from onceward.destinations._http.conditions import Rules, Statuses
 from onceward.destinations._http.destination import WireDestination
 from onceward.destinations._http.lookup import Lookup
 from onceward.destinations._http.paging import Listing, scan
-from onceward.destinations._http.replies import Reader, as_reply, statuses
+from onceward.destinations._http.replies import Reader, statuses
 from onceward.destinations._http.templates import BUILT_IN, Body
 from onceward.destinations._http.wire import HEADER, Reply, Request, ScanFailed, Wire, header_name
 from onceward.destinations.base import Outbound
@@ -204,18 +204,17 @@ class HttpDestination(WireDestination):
 
     def _lookup(self, listing: Listing) -> Lookup:
         path = listing.reference_field or next(iter(self._stamp_fields), None)
-        templated = "reference" in templates.placeholders([self._accounts[""].url, self._body])
-        addressed = listing.one and "reference" in templates.placeholders(
-            [listing.url, listing.body]
-        )
-        stamped = self._stamp_fields or self._stamp_headers or templated
-        if not (listing.match or (stamped and (path or addressed))):
+        in_request = "reference" in templates.placeholders([self._accounts[""].url, self._body])
+        is_sent = self._stamp_fields or self._stamp_headers or in_request
+        in_probe = "reference" in templates.placeholders([listing.url, listing.body])
+        fetched_by_it = listing.one and in_probe
+        if not (listing.match or (is_sent and (path or fetched_by_it))):
             raise Mistake(
                 "reference_field",
                 "a probe can find only a reference that was sent; name the field that carries it",
             )
         listing = replace(listing, id_field=listing.id_field or self.id_field)
-        by_address = bool(addressed and not listing.reference_field)
+        by_address = fetched_by_it and not listing.reference_field
         return Lookup(listing, path, self.declaration.reference_style, by_address)
 
     @property
@@ -245,25 +244,23 @@ class HttpDestination(WireDestination):
             _check_match(probe.match, declared)
 
     def request(self, outbound: Outbound) -> Request:
-        known = self._known(outbound)
-        fields = {field: known[field] for field in outbound.fields if field not in BUILT_IN}
-        body = (
-            {**outbound.fields, **fields}
-            if self._body is None
-            else templates.fill_body(self._body, known)
-        )
+        known = self._placeholder_values(outbound)
+        if self._body is None:
+            # A field that is named like a built-in placeholder keeps its own value.
+            body = {
+                field: value if field in BUILT_IN else known[field]
+                for field, value in outbound.fields.items()
+            }
+        else:
+            body = templates.fill_body(self._body, known)
         if self._wrap:
-            body = templates.planted(None, self._wrap, body)
+            body = templates.with_value_at(None, self._wrap, body)
         for path in self._stamp_fields:
-            body = templates.planted(body, path, outbound.reference)
+            body = templates.with_value_at(body, path, outbound.reference)
         headers, content = self._encode(body)
         headers |= dict.fromkeys(self._stamp_headers, outbound.reference)
-        return (
-            self._method,
-            templates.fill_url(self._account(outbound).url, known),
-            headers,
-            content,
-        )
+        url = templates.fill_url(self._account(outbound).url, known)
+        return self._method, url, headers, content
 
     def classify(self, reply: Reply) -> Answer:
         return self.reader.answer([reply], reply.json(), self._wire.reason(reply))
@@ -292,7 +289,7 @@ class HttpDestination(WireDestination):
             return
         if (lookup := self._probe) is None:
             raise ScanFailed(f"{self.name} has no probe")
-        misread, known = False, self._known(outbound)
+        misread, known = False, self._placeholder_values(outbound)
         exact = known | outbound.fields | {"reference": outbound.reference}
         async for item in self._scan(lookup, self._account(outbound), known):
             if lookup.is_ours(item, exact):
@@ -305,7 +302,7 @@ class HttpDestination(WireDestination):
 
     async def _read(self, outbound: Outbound, progress: Progress) -> Match:
         account = self._account(outbound)
-        known = self._known(outbound) | {"destination_id": outbound.destination_id}
+        known = self._placeholder_values(outbound) | {"destination_id": outbound.destination_id}
         url = templates.fill_url(account.follow(self._follow_url or ""), known)
         reply = await account.wire.read(("GET", url, {}, b""))
         result = reply.json()
@@ -331,15 +328,13 @@ class HttpDestination(WireDestination):
     def _wire_for(self, outbound: Outbound) -> Wire:
         return self._account(outbound).wire
 
-    def _known(self, outbound: Outbound) -> dict[str, Any]:
+    def _placeholder_values(self, outbound: Outbound) -> dict[str, Any]:
         fields = templates.fields_of(outbound, decimals_as_text=self._decimals is Decimals.STRING)
         return fields | templates.built_in(outbound)
 
     def _match(self, item: Any, lookup: Lookup, reference: str | None) -> Match:
         found = templates.id_at(item, lookup.listing.id_field) if lookup.listing.id_field else None
-        void = any(it.holds(as_reply(item)) for it in lookup.listing.ignore)
-        suspect = self.reader.suspects(item, by_facts=lookup.facts)
-        flaw = Flaw.IGNORED if void else Flaw.SUSPECT if suspect else None
+        flaw = self.reader.flaw_of(item, lookup.listing.ignore, by_facts=lookup.facts)
         return Match(found, item, reference, flaw=flaw)
 
 

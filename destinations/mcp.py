@@ -99,7 +99,8 @@ class McpDestination(Destination):
         except Exception as error:
             if begun and isinstance(error, MCPError):
                 return await self._after_error(error, arguments, outbound.remaining / 2)
-            return (Ambiguous if begun else NotSent)(self.upstream.explain(error))
+            reason = self.upstream.explain(error)
+            return Ambiguous(reason) if begun else NotSent(reason)
         if isinstance(result, types.CallToolResult):
             return self._classify(ToolResult(result, self.upstream.secrets), arguments)
         # With no state to carry, it would begin anew when answered, so it can't have acted yet.

@@ -36,7 +36,7 @@ from onceward.destinations.tls import CaFile, trusting
 STAMP = "X-Onceward-Reference"
 _ATOM, _LABEL = r"[A-Za-z0-9!#$%&'*+/=?^_`{|}~-]+", r"[A-Za-z0-9-]+"
 _ADDRESS = re.compile(rf"(?!.*=\?)(?=.{{3,254}}\Z){_ATOM}(\.{_ATOM})*@{_LABEL}(\.{_LABEL})*")
-_QUIT_PATIENCE = 2.0
+_QUIT_TIMEOUT = 2.0
 # A login, a relay that is closed to us, or our own quota. A full mailbox is the recipient's.
 _LOGIN_CODES = (530, 534, 535, 538)
 _ABOUT_US = re.compile(
@@ -166,7 +166,7 @@ class Smtp(Destination):
 
         # Not in the loop's pool, where a slow server would starve other work and delay exit.
         arguments = (outbound, remaining, report)
-        threading.Thread(target=self._converse, args=arguments, daemon=True).start()
+        threading.Thread(target=self._session, args=arguments, daemon=True).start()
         try:
             return await asyncio.shield(answered)
         except asyncio.CancelledError:
@@ -176,14 +176,14 @@ class Smtp(Destination):
             # Cancelled at the deadline. The reply is the only evidence there will ever be.
             return await asyncio.shield(answered)
 
-    def _converse(
+    def _session(
         self, outbound: Outbound, remaining: Callable[[], float], report: Callable[[Answer], None]
     ) -> None:
         client: smtplib.SMTP | None = None
-        dotted = False
+        dot_sent = False
         answer: Answer
 
-        def patience() -> float:
+        def time_left() -> float:
             if (left := remaining()) <= 0:
                 raise TimeoutError("the claim expired before the message was complete")
             return left
@@ -191,10 +191,10 @@ class Smtp(Destination):
         try:
             message_id = f"<{outbound.reference}@{self._domain}>"
             message = self._message(outbound, message_id)
-            client = self._connect(patience())
-            self._offer(client, outbound.fields["to"], message, patience)
-            patience()
-            dotted = True
+            client = self._connect(time_left())
+            self._send_all_but_the_dot(client, outbound.fields["to"], message, time_left)
+            time_left()
+            dot_sent = True
             client.send(b".\r\n")
             _wait_at_most(client, max(self._reply_timeout, remaining()))
             code, said = client.getreply()
@@ -206,7 +206,7 @@ class Smtp(Destination):
                 answer = Ambiguous(self._quote(code, said))
         except Exception as error:
             reason = values.brief(self._known_secrets.scrub(f"{type(error).__name__}: {error}"))
-            if dotted:
+            if dot_sent:
                 answer = Ambiguous(f"no reply to the final dot ({reason})")
             elif isinstance(error, smtplib.SMTPDataError):
                 answer = self._refusal(error.smtp_code, error.smtp_error)
@@ -219,7 +219,7 @@ class Smtp(Destination):
         if client:
             with suppress(OSError):
                 if isinstance(answer, Ok):
-                    _wait_at_most(client, _QUIT_PATIENCE)
+                    _wait_at_most(client, _QUIT_TIMEOUT)
                     client.quit()
             client.close()
 
@@ -229,13 +229,13 @@ class Smtp(Destination):
             return smtplib.SMTP_SSL(*address, timeout=timeout, context=self._context)
         return smtplib.SMTP(*address, timeout=timeout)
 
-    def _offer(
-        self, client: smtplib.SMTP, to: str, message: bytes, patience: Callable[[], float]
+    def _send_all_but_the_dot(
+        self, client: smtplib.SMTP, to: str, message: bytes, time_left: Callable[[], float]
     ) -> None:
-        """Everything short of the dot. `SMTP.data` would leave no room for a last check."""
+        """`SMTP.data` would leave no room for a last check."""
 
         def timed() -> smtplib.SMTP:
-            _wait_at_most(client, patience())
+            _wait_at_most(client, time_left())
             return client
 
         if self._tls is Tls.STARTTLS:
@@ -251,8 +251,9 @@ class Smtp(Destination):
             code, said = timed().docmd(command)
             if code not in accepted:
                 # Up to the recipient, the server has heard of nothing but us.
-                ours = command.startswith("MAIL")
-                raise (smtplib.SMTPResponseException if ours else smtplib.SMTPDataError)(code, said)
+                if command.startswith("MAIL"):
+                    raise smtplib.SMTPResponseException(code, said)
+                raise smtplib.SMTPDataError(code, said)
         timed().send(re.sub(rb"(?m)^\.", b"..", message))
 
     def _message(self, outbound: Outbound, message_id: str) -> bytes:

@@ -5,13 +5,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import model_validator
 
-from onceward.core.model.answers import Absent, Flaw, Indeterminate, Match, Present, Sighting
+from onceward.core.model.answers import Absent, Indeterminate, Match, Present, Sighting
 from onceward.core.model.identity import mentions
 from onceward.core.options import Mistake, Table, Templated, optional, required
 from onceward.core.values import brief, dig, dig_all
 from onceward.destinations._http.conditions import Condition
 from onceward.destinations._http.paging import sign_of_more
-from onceward.destinations._http.replies import Reader, as_reply
+from onceward.destinations._http.replies import Reader
 from onceward.destinations._http.templates import flattened, id_at, placeholders
 from onceward.destinations.tool_results import Block, ToolResult
 
@@ -61,13 +61,13 @@ class ToolProbe(Table):
             return Indeterminate(f"the result has no list at {self.items!r}")
         naming = [it for items in lists for it in items if _names(it, reference)]
         ours = [self._match(it, reference, reader) for it in naming if self._is_ours(it, reference)]
-        gap = next(filter(None, map(self._gap, result.blocks)), None)
+        partial = next(filter(None, map(self._why_partial, result.blocks)), None)
         if ours:
             distinct = {it.id or flattened(it.result): it for it in ours}
-            return Present((*distinct.values(),), complete=not gap)
+            return Present((*distinct.values(),), complete=not partial)
         if naming or named:
             return Indeterminate("the result names the reference, but not where it was expected")
-        return Indeterminate(gap, answered=True) if gap else Absent()
+        return Indeterminate(partial, answered=True) if partial else Absent()
 
     def _list_in(self, block: Block) -> list[Any] | None:
         found = (dig(it, self.items) for it in block.layers)
@@ -78,11 +78,10 @@ class ToolProbe(Table):
         return isinstance(item, dict) and _names(stamp, reference)
 
     def _match(self, item: Any, reference: str, reader: Reader) -> Match:
-        void = any(it.holds(as_reply(item)) for it in self.ignore or ())
-        flaw = Flaw.IGNORED if void else Flaw.SUSPECT if reader.suspects(item) else None
+        flaw = reader.flaw_of(item, self.ignore or ())
         return Match(id_at(item, self.id_field or "id"), item, reference, flaw=flaw)
 
-    def _gap(self, block: Block) -> str | None:
+    def _why_partial(self, block: Block) -> str | None:
         """Why, by this block, the list may not be whole."""
         if not self.proves_absence:
             return "the list may not be whole"

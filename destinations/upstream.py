@@ -34,7 +34,7 @@ START_WITHIN = 60.0
 IDLE = 1.0
 CHECK_WITHIN = 5.0
 # These come from what stands before a tool. The SDK gives a tool's own errors 200, 400 or 404.
-_TURNED_AWAY = (401, 403, 429)
+_ACCESS_REFUSED = (401, 403, 429)
 
 
 class UpstreamDown(OncewardError):
@@ -76,7 +76,7 @@ class Upstream:
         self.secrets = Secrets()
         self.secrets.keep(self._auth.secrets if self._auth else (), self._headers | self._env)
         self._current: _Connection | None = None
-        self._holders: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
 
     @asynccontextmanager
     async def connected(self, *, checked: bool = False) -> AsyncIterator[Client]:
@@ -89,7 +89,7 @@ class Upstream:
         try:
             yield connection.client.result()
         except BaseException as error:  # A caller's timeout arrives as a cancellation.
-            if down := _down(error):
+            if down := _down_cause(error):
                 raise down from None
             connection.suspect = True
             raise
@@ -114,10 +114,10 @@ class Upstream:
         if self._current:
             self._current.ended.set()
             if not self._current.client.done():
-                for holder in self._holders:
-                    holder.cancel()
-        if self._holders:
-            await asyncio.wait(self._holders)
+                for task in self._tasks:
+                    task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks)
         if self._auth:
             await self._auth.close()
 
@@ -143,7 +143,7 @@ class Upstream:
                 await (client.list_tools if offered.tools else other)()
             connection.suspect = False
         except Exception as error:
-            if down := _down(error):
+            if down := _down_cause(error):
                 raise down from None
             # To stop one that is only busy would put its other calls in doubt.
             if connection.calls and not connection.ended.is_set():
@@ -155,17 +155,17 @@ class Upstream:
             self._current = _Connection(asyncio.get_running_loop().create_future())
             self._current.client.add_done_callback(lambda it: it.exception())
             # In a task of its own: the SDK's connection must end in the task that began it.
-            holder = asyncio.create_task(self._hold(self._current), context=Context())
-            self._holders.add(holder)
-            holder.add_done_callback(self._holders.discard)
+            task = asyncio.create_task(self._keep_open(self._current), context=Context())
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
         connection = self._current
         await asyncio.shield(connection.client)
         return connection
 
-    async def _hold(self, connection: _Connection) -> None:
+    async def _keep_open(self, connection: _Connection) -> None:
         why, down = "it was stopped", None
         try:
-            transport = self._watched(connection.ended)
+            transport = self._streams_until_closed(connection.ended)
             async with (
                 asyncio.timeout(START_WITHIN) as starting,
                 Client(transport, cache=None, validate_tool_results=False) as client,
@@ -177,7 +177,7 @@ class Upstream:
                 connection.client.set_result(client)
                 await connection.ended.wait()
         except Exception as error:
-            down = _down(error)
+            down = _down_cause(error)
             why = self.explain(down or error)
             log.warning("the upstream %s failed: %s", self.name, why)
         finally:
@@ -188,7 +188,7 @@ class Upstream:
                 )
 
     @asynccontextmanager
-    async def _watched(self, ended: asyncio.Event) -> AsyncIterator[Any]:
+    async def _streams_until_closed(self, ended: asyncio.Event) -> AsyncIterator[Any]:
         """The SDK's streams, with word of their end."""
         async with self._streams() as (incoming, outgoing), anyio.create_task_group() as tasks:
             passing, passed = anyio.create_memory_object_stream[Any](0)
@@ -207,7 +207,7 @@ class Upstream:
     async def _streams(self) -> AsyncIterator[Any]:
         upstream_logs.filter_sdk()
         if self._url:
-            hooks: dict[str, Any] = {"request": [self._sign], "response": [self._heed]}
+            hooks: dict[str, Any] = {"request": [self._authorize], "response": [self._check_status]}
             async with (
                 # The SDK would follow a 307 by posting the call a second time.
                 httpx2.AsyncClient(
@@ -235,27 +235,27 @@ class Upstream:
                 async with stdio_client(server, errors) as streams:
                     yield streams
 
-    async def _sign(self, request: httpx2.Request) -> None:
+    async def _authorize(self, request: httpx2.Request) -> None:
         if self._auth is None:
             return
         try:
-            proof = await self._auth.headers()
+            headers = await self._auth.headers()
         except NoCredentials as error:
-            _fail(request, UpstreamDown(f"{self.name} has {error}"))
-        self.secrets.note(proof)
-        request.headers.update(proof)
+            _fail_request(request, UpstreamDown(f"{self.name} has {error}"))
+        self.secrets.note(headers)
+        request.headers.update(headers)
 
-    async def _heed(self, response: httpx2.Response) -> None:
+    async def _check_status(self, response: httpx2.Response) -> None:
         """The SDK would report a refusal as an internal error, with no status or headers."""
         status, request = response.status_code, response.request
         if status == 401 and self._auth:
             self._auth.refused()
         # An older server may refuse that method in any way, and the SDK then tries another.
-        if status in _TURNED_AWAY and request.headers.get("mcp-method") != "server/discover":
+        if status in _ACCESS_REFUSED and request.headers.get("mcp-method") != "server/discover":
             reply = Reply(status, dict(response.headers), b"")
             challenge = self.secrets.scrub(reply.headers.get("www-authenticate", ""))
             why = brief(f"{self.name} answered HTTP {status} {challenge}".strip())
-            _fail(request, UpstreamDown(why, reply.retry_after))
+            _fail_request(request, UpstreamDown(why, reply.retry_after))
 
 
 async def listed(client: Client, what: str) -> list[Any]:
@@ -270,14 +270,14 @@ async def listed(client: Client, what: str) -> list[Any]:
     return [*found.values()]
 
 
-def _fail(request: httpx2.Request, down: UpstreamDown) -> NoReturn:
-    """The SDK fails this one request, and its caller finds the cause with `_down`."""
+def _fail_request(request: httpx2.Request, down: UpstreamDown) -> NoReturn:
+    """The SDK fails this one request, and its caller finds the cause with `_down_cause`."""
     # A GET may be resuming the answer of a call that has acted.
     cause = down if request.method == "POST" else None
     raise httpx2.RequestError(str(down)) from cause
 
 
-def _down(error: BaseException | None) -> UpstreamDown | None:
+def _down_cause(error: BaseException | None) -> UpstreamDown | None:
     while error is not None and not isinstance(error, UpstreamDown):
         error = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__
     return error

@@ -27,11 +27,11 @@ from onceward.core.model.answers import (
 from onceward.core.model.declaration import spell
 from onceward.core.model.effects import Effect, Role, intent_of, type_of
 from onceward.core.model.identity import reference_of, stamp_of
-from onceward.destinations._http.wire import WATCHED
+from onceward.destinations._http.wire import EXCHANGES
 from onceward.destinations.base import Destination, Outbound
 from onceward.ledger import Ledger, schema, witnesses
 
-MARK = "onceward-verify"
+SAMPLE_PREFIX = "onceward-verify"
 
 
 class Grade(StrEnum):
@@ -57,12 +57,13 @@ def passed(found: list[Observation]) -> bool:
 
 
 def sample(model: type[Effect], given: dict[str, Any]) -> Effect:
-    """Missing text is filled with a mark. Numbers are never made up: they may be money."""
-    declared, marked = type_of(model), _mark()
-    wanted = [
-        f for f, role in declared.roles.items() if f in declared.required or role is Role.WORDING
-    ]
-    filled = {field: marked for field in wanted if declared.kinds[field] == {str}}
+    """Missing text is made up. Numbers never are, since they may be money."""
+    declared, text = type_of(model), _sample_text()
+    filled = {
+        field: text
+        for field, role in declared.roles.items()
+        if (field in declared.required or role is Role.WORDING) and declared.kinds[field] == {str}
+    }
     try:
         return model.from_fields({**filled, **given})
     except InvalidEffect as error:
@@ -75,7 +76,7 @@ class Trial:
 
     def __init__(self, destination: Destination, effect: Effect, scope: str | None = None) -> None:
         self._destination, self._declared = destination, destination.declaration
-        scope = scope or next(iter(self._declared.accounts), "*").replace("*", MARK)
+        scope = scope or next(iter(self._declared.accounts), "*").replace("*", SAMPLE_PREFIX)
         if self._declared.account(scope) is None:
             raise InvalidEffect("scope", f"{destination.name} has no credentials for it")
         intent = intent_of(effect, scope)
@@ -90,12 +91,10 @@ class Trial:
         """A failure, with the last request and reply that led to it."""
         if observation.grade is not Grade.FAILED or not self._exchanges:
             return observation
-        path = f"\nlooked at: {self._destination.looks_at}" * (
-            observation.check not in ("send", "progress") and self._declared.probes
-        )
-        return dataclasses.replace(
-            observation, detail=f"{observation.detail}\n{self._exchanges[-1]}{path}"
-        )
+        lines = [observation.detail, self._exchanges[-1]]
+        if self._declared.probes and observation.check not in ("send", "progress"):
+            lines.append(f"looked at: {self._destination.looks_at}")
+        return dataclasses.replace(observation, detail="\n".join(lines))
 
     async def send(self, watched: bool = True) -> Answer:
         limit = self._declared.send_timeout
@@ -111,7 +110,7 @@ class Trial:
         asked = dataclasses.replace(outbound, destination_id=destination_id)
         return await calls.probe(self._destination, [asked])
 
-    def gave(self, value: str | None) -> bool:
+    def has_field_value(self, value: str | None) -> bool:
         return value in [str(each) for each in self._outbound.fields.values()]
 
     async def leave_witness(self, ledger: Ledger) -> Observation:
@@ -119,27 +118,27 @@ class Trial:
         sample = witnesses.Sample(sent.subject, sent.reference, sent.payload, sent.since)
         try:
             # An upgrade would stop the older workers that may still use it.
-            async with (
-                ledger.existing(upgrade=False) if await ledger.run(schema.exists) else ledger
-            ):
+            exists = await ledger.run(schema.exists)
+            async with ledger.existing(upgrade=False) if exists else ledger:
                 where = witnesses.place(self._destination.name, account)
                 await ledger.run(witnesses.keep_sample, where, sample)
         except OncewardError as error:
             return Observation("witness", Grade.WARNING, f"none was left: {error}")
-        told = f"{ledger.database.label} checks the probe on {self.reference}; keep that object"
-        return Observation("witness", Grade.NOTE, told)
+        detail = f"{ledger.database.label} checks the probe on {self.reference}; keep that object"
+        return Observation("witness", Grade.NOTE, detail)
 
-    async def watch(self, patience: float, copies: int = 1) -> tuple[Sighting, float]:
+    async def poll(self, patience: float, copies: int = 1) -> tuple[Sighting, float]:
         """Probe until so many objects show. Returns the last sighting, and when it began."""
         start, pause = time.monotonic(), 0.05
         while True:
             waited, sighting = time.monotonic() - start, await self.probe()
             if _count(sighting) >= copies or waited >= patience:
                 return sighting, waited
-            await asyncio.sleep(min(pause := min(pause * 2, 5), patience - waited))
+            pause = min(pause * 2, 5)
+            await asyncio.sleep(min(pause, patience - waited))
 
     def _within(self, seconds: float) -> Outbound:
-        WATCHED.set(self._exchanges)
+        EXCHANGES.set(self._exchanges)
         return dataclasses.replace(self._outbound, deadline=time.monotonic() + seconds)
 
 
@@ -160,8 +159,8 @@ async def verify(
         trial = Trial(destination, effect, scope)
         answer = await trial.send()
         if not isinstance(answer, Ok):
-            told = f"{type(answer).__name__}: {answer.reason}"
-            return [*found, trial.explained(observed("send", False, told))]
+            detail = f"{type(answer).__name__}: {answer.reason}"
+            return [*found, trial.explained(observed("send", False, detail))]
         sent.append((trial, answer))
         found.append(
             observed("send", True, f"made {answer.id or 'an object'} as {trial.reference}")
@@ -175,46 +174,52 @@ async def verify(
             return [*found, Observation("id", Grade.FAILED if counted else Grade.WARNING, same)]
         if declared.progress and declared.progress.url:
             followed = await trial.probe(answer.id)
-            found.append(trial.explained(observed("progress", _count(followed), _told(followed))))
+            found.append(
+                trial.explained(observed("progress", _count(followed), _describe(followed)))
+            )
         if declared.probes:
-            found.append(trial.explained(await _visible(destination, trial, answer, patience)))
+            found.append(trial.explained(await _check_probe(destination, trial, answer, patience)))
             if found[-1].grade is Grade.FAILED:
                 break
     if declared.probes:
         # Asked once there is something to mistake for it.
-        sighting = await (unsent := Trial(destination, _another(samples[0]), scope)).probe()
-        absent = observed("unknown reference", isinstance(sighting, Absent), _told(sighting))
+        unsent = Trial(destination, _another(samples[0]), scope)
+        sighting = await unsent.probe()
+        absent = observed("unknown reference", isinstance(sighting, Absent), _describe(sighting))
         found.append(unsent.explained(absent))
     else:
         found.append(Observation("probe", Grade.NOTE, "none is declared"))
-    found.append(sent[0][0].explained(await _keyed(destination, *sent[0], patience)))
+    (first, first_answer), (last, _) = sent[0], sent[-1]
+    found.append(first.explained(await _check_key(destination, first, first_answer, patience)))
     if ledger and declared.probes and passed(found):
-        found.append(await sent[-1][0].leave_witness(ledger))
+        found.append(await last.leave_witness(ledger))
     return found
 
 
 def _another(effect: Effect) -> Effect:
     """For a probe that goes by facts. Only what we made up is changed, as the rest must be real."""
     fields, declared = effect.model_dump(by_alias=True), type_of(type(effect))
-    fresh = {it: _mark() for it in declared.identity if str(fields[it]).startswith(MARK)}
+    fresh = {
+        it: _sample_text() for it in declared.identity if str(fields[it]).startswith(SAMPLE_PREFIX)
+    }
     return effect.from_fields(fields | fresh) if fresh else effect
 
 
-def _mark() -> str:
-    return f"{MARK}-{uuid.uuid4().hex[:8]}"
+def _sample_text() -> str:
+    return f"{SAMPLE_PREFIX}-{uuid.uuid4().hex[:8]}"
 
 
-async def _visible(
+async def _check_probe(
     destination: Destination, trial: Trial, answer: Ok, patience: float
 ) -> Observation:
     bound = destination.declaration.settle_within
-    sighting, waited = await trial.watch(patience)
+    sighting, waited = await trial.poll(patience)
     if not (ids := [match.id for match in _matches(sighting)]):
         advice = "Check that the reference is stored, and the probe's URL and fields."
-        return observed("probe", False, f"after {spell(waited)} it {_told(sighting)}. {advice}")
+        return observed("probe", False, f"after {spell(waited)} it {_describe(sighting)}. {advice}")
     if len(ids) > 1:
         return observed("probe", False, f"one send shows as {len(ids)} objects; is it retried?")
-    if None not in (answer.id, ids[0]) and ids != [answer.id] and not trial.gave(ids[0]):
+    if None not in (answer.id, ids[0]) and ids != [answer.id] and not trial.has_field_value(ids[0]):
         mismatch = f"the send's id is {answer.id} and the probe's {ids[0]}"
         return observed("probe", False, f"{mismatch}, which would be counted as two objects")
     if bound is not None and waited > bound:
@@ -223,7 +228,9 @@ async def _visible(
     return observed("probe", True, f"the reference survived, and was found {when}")
 
 
-async def _keyed(destination: Destination, trial: Trial, first: Ok, patience: float) -> Observation:
+async def _check_key(
+    destination: Destination, trial: Trial, first: Ok, patience: float
+) -> Observation:
     declared, again = destination.declaration, await trial.send()
     honoured, seen = False, f"the repeat was answered {type(again).__name__}"
     if isinstance(again, Exists):
@@ -234,14 +241,15 @@ async def _keyed(destination: Destination, trial: Trial, first: Ok, patience: fl
     elif isinstance(again, Ok):
         seen = "the replies have no id, so a second object can't be ruled out"
     if isinstance(again, Ok) and declared.probes and (honoured or not (first.id and again.id)):
-        sighting, _ = await trial.watch(min(patience, 1 if honoured else patience), copies=2)
+        sighting, _ = await trial.poll(min(patience, 1) if honoured else patience, copies=2)
         if _count(sighting) or not honoured:  # A broken probe says nothing against equal ids.
-            honoured, seen = _count(sighting) == 1, f"after a repeat it {_told(sighting)}"
+            honoured, seen = _count(sighting) == 1, f"after a repeat it {_describe(sighting)}"
     verdict = f"{'honoured' if honoured else 'not honoured'}: {seen}"
     if declared.key_window is None:
         return Observation("key", Grade.NOTE, f"{verdict}; none is declared")
-    untested = f" (that it lasts for {spell(declared.key_window)} was not tested)" * honoured
-    return observed("key", honoured, verdict + untested)
+    if honoured:
+        verdict += f" (that it lasts for {spell(declared.key_window)} was not tested)"
+    return observed("key", honoured, verdict)
 
 
 def _matches(sighting: Sighting) -> list[Match]:
@@ -253,7 +261,7 @@ def _count(sighting: Sighting) -> int:
     return len(_matches(sighting))
 
 
-def _told(sighting: Sighting) -> str:
+def _describe(sighting: Sighting) -> str:
     if isinstance(sighting, Indeterminate):
         return f"reads as indeterminate: {sighting.reason}"
     return (

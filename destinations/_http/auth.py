@@ -103,7 +103,7 @@ class ClientCredentials(Credentials):
         self._auth, self._good_until, self._lock = auth, 0.0, asyncio.Lock()
         in_body = auth.client_in == "body"
         login = _basic(quote(auth.client_id, safe=""), quote(auth.client_secret, safe=""))
-        self._wire = Wire({} if in_body else login, self.secrets, ca_file=ca_file, watched=False)
+        self._wire = Wire({} if in_body else login, self.secrets, ca_file=ca_file, shown=False)
 
     async def headers(self) -> Mapping[str, str]:
         async with self._lock:

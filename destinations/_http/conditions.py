@@ -55,7 +55,9 @@ class Condition(Table):
         if self.status is not None and reply.status not in self.status:
             return False
         results = [*self._tests(reply, every)]
-        return False if False in results else None if None in results else True
+        if False in results:
+            return False
+        return None if None in results else True
 
     def excludes(self, reply: Reply) -> bool:
         """Whether a path has some other value. A path that is missing excludes nothing."""
@@ -77,7 +79,8 @@ class Condition(Table):
             wanted.append((self.has, None))
         for path, allowed in wanted:
             fits = {_fits(found, allowed) for found in reply.at(path) or ()}
-            yield None if not fits or (every and len(fits) > 1) else True in fits
+            undecided = not fits or (every and len(fits) > 1)
+            yield None if undecided else any(fits)
 
     def _like(self, value: str, pattern: str) -> bool:
         return bool(re.fullmatch(".*".join(map(re.escape, pattern.split("*"))), value))

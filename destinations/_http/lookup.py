@@ -55,11 +55,13 @@ class Lookup:
         )
 
     def stamp_on(self, item: Any) -> str | None:
+        """The reference that an item carries, or else whatever text stands in its place."""
         texts = self._texts(item)
-        found = (it[0] for text in texts if (it := self._any_stamp.search(text)))
-        return next(
-            (it for it in found if self.listing.contains or it in texts), next(iter(texts), None)
-        )
+        for text in texts:
+            stamp = self._any_stamp.search(text)
+            if stamp and (self.listing.contains or stamp[0] in texts):
+                return stamp[0]
+        return texts[0] if texts else None
 
     def _texts(self, item: Any) -> list[str]:
         found = dig_all(item, self.path) if self.path else []

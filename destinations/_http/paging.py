@@ -21,7 +21,7 @@ from onceward.destinations._http.templates import (
     as_text,
     flattened,
     id_at,
-    planted,
+    with_value_at,
 )
 from onceward.destinations._http.wire import Reply, ScanFailed, Wire
 
@@ -106,10 +106,10 @@ class Page(NamedTuple):
     def parameter(self, name: str) -> Any:
         return self.url.params.get(name) if self.body is None else dig(self.body, name)
 
-    def turned(self, name: str, value: object) -> "Page":
+    def with_parameter(self, name: str, value: object) -> "Page":
         if self.body is None:
             return Page(self.url.copy_set_param(name, as_text(value)))
-        return Page(self.url, planted(self.body, name, value))
+        return Page(self.url, with_value_at(self.body, name, value))
 
 
 async def scan(
@@ -121,19 +121,19 @@ async def scan(
     headers: Mapping[str, str] | None = None,
 ) -> AsyncIterator[dict[str, Any]]:
     """Every item on every page. Raises `ScanFailed` unless the scan is complete."""
-    met, count, total = Counter[str](), 0, 0
+    seen, count, total = Counter[str](), 0, 0
     async for reply, items in _pages(wire, listing, Page(httpx.URL(url), body), encode, headers):
         for item in items:
             yield item
         ids = [id_at(item, listing.id_field or "id") for item in items]
         # Two items with no id may be alike, so they show a repeat only on different pages.
-        met.update([*filter(None, ids)] if all(ids) else {*map(flattened, items)})
+        seen.update([*filter(None, ids)] if all(ids) else {*map(flattened, items)})
         count += len(items)
         if listing.total:
             if not (stated := str(dig(reply.at(listing.total), "0"))).isdecimal():
                 raise ScanFailed(f"the reply has no number at {listing.total!r}")
             total = max(total, int(stated))  # It falls as items are deleted, and pages shift.
-    if met.total() > len(met):
+    if seen.total() > len(seen):
         raise ScanFailed("an item is listed twice, so the pages may have skipped another")
     if count < total:
         raise ScanFailed(f"the list has {total} items, and its pages gave {count}")
@@ -222,7 +222,9 @@ def _end_is_stated(rule: str, body: Any) -> bool:
 
 def sign_of_more(body: Any, depth: int = 3) -> str | None:
     """A key around the list that is set, and that by its name leads to another page."""
-    for key, value in body.items() if isinstance(body, dict) and depth else ():
+    if not (isinstance(body, dict) and depth):
+        return None
+    for key, value in body.items():
         # A link may be an object, such as {"href": null} on the last page.
         filled = any(value.values()) if isinstance(value, dict) else value
         if filled and _MORE.fullmatch(re.sub(r"[^a-z]", "", key.lower())):
@@ -243,15 +245,14 @@ def _next_page(rule: str, page: Page, reply: Reply, body: Any, items: list[Any])
         case ["cursor", path, parameter] if (cursor := dig(body, path)) not in (None, ""):
             if not isinstance(cursor, str | int):
                 raise ScanFailed(f"{path!r} in the reply is not a cursor")
-            return page.turned(parameter, cursor)
+            return page.with_parameter(parameter, cursor)
         case ["after", path, parameter] if items:
             if (last := dig(items[-1], path)) is None:
                 raise ScanFailed(f"the last item has no {path!r} to continue from")
-            return page.turned(parameter, last)
+            return page.with_parameter(parameter, last)
         case ["page", parameter] if items:
-            return page.turned(
-                parameter, int(1 if (at := page.parameter(parameter)) is None else at) + 1
-            )
+            number = page.parameter(parameter)
+            return page.with_parameter(parameter, 2 if number is None else int(number) + 1)
     return None
 
 

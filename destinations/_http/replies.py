@@ -7,13 +7,13 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from onceward.core.model.answers import Ambiguous, Answer, Exists, NotSent, Ok, Rejected
+from onceward.core.model.answers import Ambiguous, Answer, Exists, Flaw, NotSent, Ok, Rejected
 from onceward.core.model.declaration import Progress, status_word
 from onceward.core.model.states import Stage
 from onceward.core.options import Mistake
 from onceward.core.values import brief, dig, dig_all
-from onceward.destinations._http.conditions import Meaning, Rule, conditions
-from onceward.destinations._http.templates import id_at, planted
+from onceward.destinations._http.conditions import Condition, Meaning, Rule, conditions
+from onceward.destinations._http.templates import id_at, with_value_at
 from onceward.destinations._http.wire import HEADER, Reply
 
 # HTTP itself says that a request was not applied if it is answered with a demand to sign in.
@@ -24,7 +24,7 @@ _VOID = ("canceled", "cancelled", "void", "voided", "reversed", "expired")
 _VERDICT = r"(status|state|result|outcome|ack|ok|(is_?)?success)(_?code)?"
 _ERROR = r"err(ors?)?(_?code)?|incomplete_results|timed_out"
 # A web page, JSON that did not parse, an XML fault, or a text that gives bad news.
-_NO_RECEIPT = re.compile(
+_NOT_A_RECEIPT = re.compile(
     rf"""<(!doctype\s+html|html|head|body|form)\b | \{{\s*("|$) | \0"
     | <(\w+:)?(fault|error)(?!>0?</)[\s>] | (^\W*|\b{_VERDICT}\W{{1,4}}){_FAILED}""".encode(),
     re.IGNORECASE | re.VERBOSE,
@@ -55,7 +55,9 @@ class Reader:
         )
         self._names_success = any(rule.means == "ok" for rule in self.rules)
         for index, rule in enumerate(self.rules):
-            for status in rule.status if rule.status_only else ():
+            if not rule.status_only:
+                continue
+            for status in rule.status:
                 listed = None if status in _SIGN_IN else by_status.get(status)
                 if listed in ("rejected", "not_sent") and listed != rule.means:
                     raise Mistake(
@@ -70,19 +72,31 @@ class Reader:
         made = next(filter(None, map(self._id, parts)), None)
         verdict = self._verdict(parts, made)
         reason = brief(f"{verdict.why}: {said}" if verdict.why else said)
-        answers: dict[Meaning, Answer] = {
-            "ok": Ok(made, result),
-            "exists": Exists(reason),
-            "rejected": Rejected(reason),
-            "not_sent": NotSent(reason, parts[0].retry_after),
-        }
-        return answers.get(verdict.means) or Ambiguous(reason)
+        match verdict.means:
+            case "ok":
+                return Ok(made, result)
+            case "exists":
+                return Exists(reason)
+            case "rejected":
+                return Rejected(reason)
+            case "not_sent":
+                return NotSent(reason, parts[0].retry_after)
+            case "ambiguous":
+                return Ambiguous(reason)
 
-    def suspects(self, item: Any, by_facts: Collection[str] = ()) -> bool:
-        """Whether an object that a probe found would, as a reply, have been no proof of success.
+    def flaw_of(
+        self, item: Any, ignore: Sequence[Condition], by_facts: Collection[str] = ()
+    ) -> Flaw | None:
+        """Why an object that a probe found may be no proof.
 
         `by_facts` has the paths by which it was found, if not by a reference.
         """
+        if any(condition.holds(as_reply(item)) for condition in ignore):
+            return Flaw.IGNORED
+        return Flaw.SUSPECT if self._suspects(item, by_facts) else None
+
+    def _suspects(self, item: Any, by_facts: Collection[str]) -> bool:
+        """Whether the object would, as a reply, have been no proof of success."""
         if progress := self._progress:
             said = status_word(dig(item, progress.probe_field or progress.field))
             if progress.stage(said) is not Stage.PENDING:
@@ -90,18 +104,23 @@ class Reader:
         unasked = {"status", "state"}.difference(by_facts) if by_facts else ()
         if any(str(dig(item, key)).lower() in _VOID for key in unasked):
             return True
-        reply = as_reply(planted(None, self._envelope, item) if self._envelope else item)
+        reply = as_reply(with_value_at(None, self._envelope, item) if self._envelope else item)
         for rule in self.rules:
-            for status in rule.status or [200] if rule.paths else ():
+            if not rule.paths:
+                continue
+            for status in rule.status or [200]:
                 if status < 300 and rule.holds(Reply(status, {}, reply.body)):
                     return rule.means not in ("ok", "exists")
         successes = [it.excludes(reply) for it in self.rules if it.means == "ok" and it.where]
         return (any(successes) and all(successes)) or self._looks_failed(reply)
 
     def _verdict(self, parts: Sequence[Reply], made: str | None) -> Verdict:
-        by_rule = [self._by_rule(part) for part in parts]
-        unruled = [part for part, ruled in zip(parts, by_rule, strict=True) if not ruled]
-        ruled, status = [*filter(None, by_rule)], parts[0].status
+        status, ruled, unruled = parts[0].status, [], []
+        for part in parts:
+            if by_rule := self._by_rule(part):
+                ruled.append(by_rule)
+            else:
+                unruled.append(part)
         if len({it.means for it in ruled}) > 1:
             return Verdict("ambiguous", "its parts disagree")
         verdict = ruled[0] if ruled else Verdict(self._by_status.get(status, "ambiguous"))
@@ -139,7 +158,7 @@ class Reader:
         if not isinstance(body := reply.json(), dict | list):
             tag = reply.body.removeprefix(BOM_UTF8).lstrip().startswith(b"<")
             page = tag and "html" in reply.headers.get("content-type", "")
-            return page or bool(_NO_RECEIPT.search(reply.body))
+            return page or bool(_NOT_A_RECEIPT.search(reply.body))
         progress = self._progress  # It deals with the failures that it lists.
         if progress and status_word(dig(reply.at(progress.field), "0")) in progress.failed:
             return False
@@ -182,7 +201,7 @@ def as_reply(item: Any) -> Reply:
 def admits_failure(body: Any) -> bool:
     """Some APIs answer 200 with an error, beside an empty or partial result."""
     if isinstance(body, str):
-        return bool(_NO_RECEIPT.match(body.encode(errors="replace")))
+        return bool(_NOT_A_RECEIPT.match(body.encode(errors="replace")))
     if not isinstance(body, dict):
         return False
     for key, value in body.items():

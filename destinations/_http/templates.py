@@ -93,9 +93,10 @@ def flattened(value: object) -> str:
 
 def fields_of(outbound: Outbound, *, decimals_as_text: bool) -> dict[str, Any]:
     fields = dict(outbound.fields)
-    for field in outbound.decimals & fields.keys() if decimals_as_text else ():
-        if isinstance(fields[field], int | Decimal):
-            fields[field] = as_text(fields[field])
+    if decimals_as_text:
+        for field in outbound.decimals:
+            if isinstance(fields.get(field), int | Decimal):
+                fields[field] = as_text(fields[field])
     return fields
 
 
@@ -149,26 +150,26 @@ def fill_body(template: Any, known: Mapping[str, object]) -> Any:
 
 def leaves(table: Mapping[str, Any], parent: str = "") -> list[tuple[str, Any]]:
     """TOML reads a dotted key without quotes as a table within a table."""
-    return [
-        leaf
-        for key, it in table.items()
-        for leaf in (
-            leaves(it, f"{parent}{key}.") if isinstance(it, Mapping) else [(parent + key, it)]
-        )
-    ]
+    found = []
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            found += leaves(value, f"{parent}{key}.")
+        else:
+            found.append((parent + key, value))
+    return found
 
 
-def planted(body: Any, path: str, value: object) -> Any:
+def with_value_at(body: Any, path: str, value: object) -> Any:
     """A copy of the body with a value at a dotted path."""
     key, _, rest = path.partition(".")
     if isinstance(body, list) and key.isdecimal() and int(key) < len(body):
-        inner = planted(body[int(key)], rest, value) if rest else value
+        inner = with_value_at(body[int(key)], rest, value) if rest else value
         return [*body[: int(key)], inner, *body[int(key) + 1 :]]
     if not isinstance(body, dict | None):
         where = f"{key} can't be set inside a {type(body).__name__}"
         raise ValueError(f"the reference has no place in the body: {where}")
     body = body or {}
-    return {**body, key: planted(body.get(key), rest, value) if rest else value}
+    return {**body, key: with_value_at(body.get(key), rest, value) if rest else value}
 
 
 Encoder = Callable[[Any], tuple[dict[str, str], bytes]]

@@ -31,7 +31,7 @@ _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 Request = tuple[str, str, dict[str, str], bytes]
 """The method, URL, headers and body."""
 
-WATCHED: ContextVar[list[str] | None] = ContextVar("watched", default=None)
+EXCHANGES: ContextVar[list[str] | None] = ContextVar("exchanges", default=None)
 """Set by `verify`, which shows each request and reply, without their credentials."""
 
 
@@ -115,8 +115,9 @@ class Wire:
         credentials: Credentials | None = None,
         *,
         ca_file: str | None = None,
-        watched: bool = True,
+        shown: bool = True,
     ) -> None:
+        """With `shown` false, `verify` leaves out its exchanges."""
         for name, value in headers.items():
             if not _HEADER_NAME.fullmatch(name) or not (value.isascii() and value.isprintable()):
                 raise Mistake("headers", f"{name!r} must be one line of ASCII")
@@ -124,7 +125,7 @@ class Wire:
         self._headers.update({name: value.strip() for name, value in headers.items()})
         self.secrets = secrets if isinstance(secrets, Secrets) else Secrets(secrets)
         self.secrets.keep(credentials.secrets if credentials else (), headers)
-        self._credentials, self._watched = credentials, watched
+        self._credentials, self._shown = credentials, shown
         if ca_file is not None:
             try:
                 tls(ca_file)
@@ -149,7 +150,8 @@ class Wire:
             async with asyncio.timeout(outbound.remaining):
                 return await self._exchange((method, url, await self._merged(headers), body), begin)
         except Exception as error:
-            return (Ambiguous if begun else NotSent)(self._explain(error))
+            reason = self._explain(error)
+            return Ambiguous(reason) if begun else NotSent(reason)
 
     async def read(self, request: Request) -> Reply:
         """A request that changes nothing. Any reply is returned; with none, `ScanFailed`."""
@@ -179,19 +181,20 @@ class Wire:
             await self._credentials.close()
 
     async def _merged(self, headers: Mapping[str, str]) -> dict[str, str]:
-        proof = await self._credentials.headers() if self._credentials else {}
-        if proof:
-            self.secrets.note(proof)
-        latest = {
-            it[0].lower(): it for each in (self._headers, proof, headers) for it in each.items()
-        }
+        """Of headers whose names differ only in case, the last stands."""
+        credentials = await self._credentials.headers() if self._credentials else {}
+        if credentials:
+            self.secrets.note(credentials)
+        latest = {}
+        for name, value in (*self._headers.items(), *credentials.items(), *headers.items()):
+            latest[name.lower()] = name, value
         return dict(latest.values())
 
     async def _exchange(self, request: Request, begin: Callable[[], None] | None) -> Reply:
         reply = Reply(*await self._transport.exchange(*request, begin))
         if reply.status == 401 and self._credentials:
             self._credentials.refused()
-        if self._watched and (seen := WATCHED.get()) is not None:
+        if self._shown and (seen := EXCHANGES.get()) is not None:
             asked = f"{request[0]} {request[1]} {request[3].decode(errors='replace')}"
             seen.append(f"request: {self.secrets.scrub(asked, 1000)}\nreply: {self.reason(reply)}")
         return reply

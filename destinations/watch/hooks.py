@@ -144,8 +144,11 @@ class _File(wrapt.ObjectProxy):  # type: ignore[type-arg]
     def _read(self, name: str, *args: Any) -> Any:
         with _during(self._self_request):
             got = getattr(self.__wrapped__, name)(*args)
-        asked = len(args[0]) if name == "readinto" else next(iter(args), -1)
-        count = got if name == "readinto" else len(got)
+        if name == "readinto":
+            asked, count = len(args[0]), got
+        else:
+            asked, count = args[0] if args else -1, len(got)
+        # Those two return less only at the end. The others may do so at any time.
         at_end = count < asked if name in ("read", "readinto") else asked and not count
         if at_end and self._self_framed:
             self._self_request.failed()
@@ -263,10 +266,8 @@ async def _aio_receive(_: Watch, call: Call, response: Any, *args: Any, **named:
     if request.ended is None:
         request.answered(response.status)
         # Any other exception there says only that the reader has let the connection go.
-        content, broken = (
-            response.content,
-            (sys.modules["aiohttp"].ClientPayloadError, TimeoutError),
-        )
+        content = response.content
+        broken = sys.modules["aiohttp"].ClientPayloadError, TimeoutError
         request.cut_short = lambda: isinstance(content.exception(), broken)
     return got
 

@@ -76,7 +76,7 @@ class Request:
 
 
 class Watch:
-    """The requests of one send. It only ever takes belief away."""
+    """The requests of one send. They can put its answer in doubt, and never do more."""
 
     def __init__(self, declared: Declaration, outbound: Outbound) -> None:
         self._declared, self._outbound = declared, outbound
@@ -122,7 +122,9 @@ class Watch:
 
     @rule("a write in doubt does not leave again")
     def _stop_retry(self, request: Request, body_known: bool) -> None:
-        for earlier in self._writes() if request.write else ():
+        if not request.write:
+            return
+        for earlier in self._writes():
             same_path = (earlier.method, earlier.path) == (request.method, request.path)
             if earlier is request or not same_path:
                 continue

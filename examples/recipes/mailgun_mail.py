@@ -1,6 +1,7 @@
 """Send an e-mail through Mailgun, and hear of a bounce. Shows a webhook that is signed in its body.
 
 Tested against an imitation only: run `onceward verify` in a sandbox domain first.
+It needs `pip install httpx2`.
 
 MAILGUN_URL  https://api.mailgun.net, or https://api.eu.mailgun.net
 MAILGUN_DOMAIN, MAILGUN_API_KEY, MAILGUN_SIGNING_KEY

@@ -1,6 +1,7 @@
 """Refund a WeChat Pay payment, through API v2. Shows XML that is signed in both directions.
 
 Tested against an imitation only: run `onceward verify` with a small payment first.
+It needs `pip install httpx2`.
 
 WECHAT_URL   https://api.mch.weixin.qq.com
 WECHAT_CERT  a PEM file with the merchant's API certificate and its private key

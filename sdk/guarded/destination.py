@@ -11,7 +11,16 @@ from temporalio.converter import PayloadConverter
 from temporalio.exceptions import ApplicationError
 
 from onceward.core import values
-from onceward.core.model.answers import Ambiguous, Answer, Match, NotSent, Ok, Rejected, Sighting
+from onceward.core.model.answers import (
+    RAISED,
+    Ambiguous,
+    Answer,
+    Match,
+    NotSent,
+    Ok,
+    Rejected,
+    Sighting,
+)
 from onceward.core.model.callers import Caller
 from onceward.core.model.declaration import DestinationOptions, status_word
 from onceward.core.model.effects import Intent
@@ -123,7 +132,7 @@ def _refusal(
     listed = _listed_class(spec, error)
     if listed is None and not non_retryable(error, policy):
         return None
-    reason = f"raised {type_name(error)}"
+    reason = RAISED + type_name(error)
     may_retry = listed in spec.not_sent and listed not in spec.rejected
     refusal = NotSent(reason) if may_retry else Rejected(reason)
     # "Don't retry" says less than "nothing happened". And a client raises the same class for a 402

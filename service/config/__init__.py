@@ -66,8 +66,9 @@ class Config:
         models = {
             type_of(m).name: m for m, to in self.routes.items() if destination in (None, to.name)
         }
-        name = name or next(iter(models if destination or len(models) == 1 else ()), "")
-        if name not in models:
+        if not name and (destination or len(models) == 1):
+            name = next(iter(models), None)
+        if name is None or name not in models:
             raise ConfigError(
                 f"--type: name one of {', '.join(models) or 'none, as none goes there'}"
             )
@@ -112,7 +113,37 @@ def _config(document: dict[str, Any], folder: Path) -> Config:
     with within():
         file = File.model_validate(document)
     upstreams = {name: upstream_of(name, it, folder) for name, it in file.upstreams.items()}
-    targets: dict[type[Effect], str] = {}
+    targets = _effect_types(file)
+    destinations: dict[str, Destination] = {}
+    webhooks: dict[str, Webhook] = {}
+    for name, table in file.destinations.items():
+        fields = {it for model, to in targets.items() if to == name for it in type_of(model).roles}
+        destination, webhook = destination_of(name, table, upstreams, fields)
+        if destination in destinations.values():
+            raise Mistake("destinations", name, "another table names the same object; keep one")
+        destinations[name] = destination
+        if webhook:
+            webhooks[name] = webhook
+    if not (file.effects or upstreams):
+        raise Mistake("effects", 'none is declared; add a table like [effects."order.create"]')
+    for model, target in targets.items():
+        with within("destinations", target):
+            Routes({model: destinations[target]})  # It refuses a type that can't be sent there.
+    reconciler = file.reconciler or ReconcilerTable.model_validate({})
+    return Config(
+        routes={model: destinations[target] for model, target in targets.items()},
+        destinations=destinations,
+        reconcile_every=reconciler.every,
+        sweep_every=reconciler.sweep_every,
+        prune_after=reconciler.prune_after,
+        webhooks=webhooks,
+        upstreams=upstreams,
+    )
+
+
+def _effect_types(file: File) -> dict[type[Effect], str]:
+    """Each with the name of its destination."""
+    targets = {}
     for name, table in file.effects.items():
         with within("effects", name):
             effect = effect_table(name, table)
@@ -121,31 +152,4 @@ def _config(document: dict[str, Any], folder: Path) -> Config:
                 problem = f"there is no destination {target}; {suggest(target, file.destinations)}"
                 raise Mistake("destination", problem)
         targets[model] = target
-    destinations: dict[str, Destination] = {}
-    webhooks: dict[str, Webhook] = {}
-    for name, table in file.destinations.items():
-        fields = {it for model, to in targets.items() if to == name for it in type_of(model).roles}
-        destination, webhook = destination_of(name, table, upstreams, fields)
-        if webhook:
-            webhooks[name] = webhook
-        with within("destinations", name):
-            if destination in destinations.values():
-                raise Mistake("another table names the same object; keep one")
-        destinations[name] = destination
-    if not (file.effects or upstreams):
-        raise ConfigError('effects: none is declared; add a table like [effects."order.create"]')
-    routes: dict[type[Effect], Destination] = {}
-    for model, target in targets.items():
-        with within("destinations", target):
-            Routes({model: destinations[target]})
-        routes[model] = destinations[target]
-    periods = file.reconciler or ReconcilerTable.model_validate({})
-    return Config(
-        routes,
-        destinations,
-        periods.every,
-        periods.sweep_every,
-        periods.prune_after,
-        webhooks,
-        upstreams,
-    )
+    return targets

@@ -61,6 +61,13 @@ _IDENTITIES: dict[str, Any] = {
     **{kind: _TYPES[kind] for kind in ("string", "caseless", "exact", "date", "datetime")},
     "integer": Annotated[int, Strict(), BeforeValidator(_from_digits)],
 }
+_TEXTS = ("string", "caseless", "exact")
+_CONSTRAINED_TYPES = {
+    "pattern": _TEXTS,
+    "choices": (*_TEXTS, "integer"),
+    "minimum": ("integer", "decimal"),
+    "maximum": ("integer", "decimal"),
+}
 
 
 def _known(spelt: str) -> str:
@@ -82,28 +89,15 @@ class FieldTable(Table):
     minimum: Number = optional("The least value allowed.")
     maximum: Number = optional("The greatest value allowed.")
 
-    def fence(self) -> list[Any]:
-        kind, given = self.type.removesuffix("?"), self.model_fields_set
-        text = kind in ("string", "caseless", "exact")
-        fits = {"pattern": text, "choices": text or kind == "integer"}
-        fits |= dict.fromkeys(("minimum", "maximum"), kind in ("integer", "decimal"))
-        if wrong := [key for key in fits if key in given and not fits[key]]:
-            raise Mistake(wrong[0], f"can't be set for a field of type {kind}")
-        if "choices" in given and {*map(type, self.choices)} != {str if text else int}:
-            raise Mistake("choices", f"must list at least one value, each of type {kind}")
-        bounds = {
-            key: amount_of(getattr(self, key)) for key in ("minimum", "maximum") if key in given
-        }
-        if wrong := [key for key, bound in bounds.items() if not bound.is_finite()]:
-            raise Mistake(wrong[0], 'must be a number, such as 5 or "12.50"')
-        if len(bounds) == 2 and bounds["minimum"] > bounds["maximum"]:
-            raise Mistake("minimum", "is more than maximum")
-        least, most = (
-            str(bounds[key]) if key in bounds else None for key in ("minimum", "maximum")
-        )
+    def constraints(self) -> list[Any]:
+        """The annotations that refuse any other value."""
+        self._check_keys_fit_the_type()
         if self.pattern == "":
             raise Mistake("pattern", "is empty")
-        fence = Fence(self.choices, self.pattern and f"^(?:{self.pattern})$", least, most)
+        minimum, maximum = self._bound("minimum"), self._bound("maximum")
+        if minimum and maximum and Decimal(minimum) > Decimal(maximum):
+            raise Mistake("minimum", "is more than maximum")
+        fence = Fence(self.choices, self.pattern and f"^(?:{self.pattern})$", minimum, maximum)
         try:
             # Alone too, since "a)|(b" would be taken once wrapped, and would escape the anchors.
             Fence(pattern=self.pattern).problem("")
@@ -114,6 +108,21 @@ class FieldTable(Table):
             if problem := fence.problem(choice):
                 raise Mistake("choices", f"{choice!r} {problem}")
         return [AfterValidator(fence.checked), fence]
+
+    def _check_keys_fit_the_type(self) -> None:
+        kind, given = self.type.removesuffix("?"), self.model_fields_set
+        for key, kinds in _CONSTRAINED_TYPES.items():
+            if key in given and kind not in kinds:
+                raise Mistake(key, f"can't be set for a field of type {kind}")
+        if "choices" in given and {*map(type, self.choices)} != {str if kind in _TEXTS else int}:
+            raise Mistake("choices", f"must list at least one value, each of type {kind}")
+
+    def _bound(self, key: str) -> str | None:
+        if key not in self.model_fields_set:
+            return None
+        if not (bound := amount_of(getattr(self, key))).is_finite():
+            raise Mistake(key, 'must be a number, such as 5 or "12.50"')
+        return str(bound)
 
 
 def _field(value: object) -> FieldTable:
@@ -208,7 +217,7 @@ class DeclaredTable(EffectTable):
             base = (_IDENTITIES if role is Role.IDENTITY else _TYPES)[kind]
             if table.model_fields_set - {"type", "description"}:
                 with within("fields", field):
-                    base = Annotated[base, *table.fence()]
+                    base = Annotated[base, *table.constraints()]
             attribute = field if _is_safe(field) else f"field_{index}"
             annotations[attribute] = Annotated[base if kind == spelt else base | None, role]
             defaults[attribute] = Field(
