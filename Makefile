@@ -10,7 +10,8 @@ FRAMEWORKS := .venv-frameworks
 INSTALL_APART := PYTHONWARNINGS=ignore $(FRAMEWORKS)/bin/pip install --quiet \
 	--constraint tests/frameworks/constraints.txt
 
-.PHONY: demo quick test test-recipes test-frameworks test-containers simulate soak transfers lint install dev
+.PHONY: demo quick test test-recipes test-frameworks test-install test-containers \
+	simulate soak transfers lint install dev
 
 demo: install
 	$(BIN)/onceward demo
@@ -18,13 +19,9 @@ demo: install
 test: dev
 	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
-# What needs no server, and kills no process. Other packages' pytest plugins take seconds to load.
+# What needs no server, and kills no process. `test-install` runs the same list.
 quick: dev
-	$(BIN)/pytest --disable-plugin-autoload -p asyncio -p timeout -p xdist \
-		--numprocesses 2 --dist worksteal \
-		-k "not postgresql and not racing and not survives_a_kill" tests/core tests/engine \
-		tests/ledger/test_ledger.py tests/upgrade/test_histories.py \
-		tests/service/test_config.py tests/docs/test_architecture.py
+	$(BIN)/pytest @tests/quick.txt
 
 simulate: dev
 	$(BIN)/python -m tests.simulator
@@ -42,6 +39,10 @@ test-recipes: dev
 test-frameworks: dev $(FRAMEWORKS)/.ready
 	$(BIN)/pytest tests/frameworks
 
+# Fresh venvs: the base and each extra as a user installs them, and the oldest versions allowed.
+test-install: dev
+	$(BIN)/pytest --timeout 900 tests/install
+
 test-containers: dev
 	$(BIN)/pytest -ra tests/containers
 
@@ -58,7 +59,7 @@ dev: .venv/.dev $(LINKED)
 .venv/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(INSTALL) --upgrade pip setuptools
-	$(INSTALL) $(LINK) .
+	$(INSTALL) $(LINK) '.[all]'
 	touch $@
 
 .venv/.dev: .venv/.base
@@ -69,7 +70,7 @@ dev: .venv/.dev $(LINKED)
 $(FRAMEWORKS)/.ready: tests/frameworks/requirements.txt tests/frameworks/constraints.txt $(LINKED)
 	$(PYTHON) -m venv $(FRAMEWORKS)
 	$(INSTALL_APART) --upgrade pip setuptools
-	$(INSTALL_APART) --requirement tests/frameworks/requirements.txt $(LINK) .
+	$(INSTALL_APART) --requirement tests/frameworks/requirements.txt $(LINK) '.[all]'
 	touch $@
 
 $(LINKED): .venv/.base

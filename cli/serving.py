@@ -36,10 +36,11 @@ def console(
     host: Host = "127.0.0.1",
 ) -> None:
     """Open a ledger in the console, with no API and no worker."""
+    serve_console = lazy.server.console_only  # A missing extra is reported before the address is.
     settings = lazy.Settings.from_environment(ledger, config)
     out.print(plain(f"http://{host}:{port}/console/  (`onceward token --operator` signs you in)"))
     operate(
-        settings.ledger, lambda it: lazy.server.console_only(it, settings.home, host, port), config
+        settings.ledger, lambda it: serve_console(it, settings.home, host, port), config
     )
 
 

@@ -1,7 +1,11 @@
-"""Prints what building and running Onceward needs, so that an image can cache it as a layer."""
+"""Prints what building and running `onceward[all]` needs, so that an image can cache it as a layer."""
 
 import tomllib
 from pathlib import Path
 
-project = tomllib.loads(Path("pyproject.toml").read_text())
-print(*project["build-system"]["requires"], *project["project"]["dependencies"], sep="\n")
+pyproject = tomllib.loads(Path("pyproject.toml").read_text())
+project = pyproject["project"]
+print(*pyproject["build-system"]["requires"], *project["dependencies"], sep="\n")
+for extra, requirements in project["optional-dependencies"].items():
+    if extra not in ("all", "dev"):
+        print(*requirements, sep="\n")
