@@ -1,12 +1,10 @@
-"""The benchmarks."""
+"""`onceward bench`."""
 
-import tempfile
-from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from onceward.cli.common import Json, app, err, plain, run, show, table
+from onceward.cli.common import Json, app, err, run, show, table
 
 
 @app.command()
@@ -23,25 +21,16 @@ def bench(
     from onceward.contrast.bench import suite
 
     report = run(suite.run(quick, only or [], err.print))
-    spread, sides = "{median} ({least} to {most})".format_map, ("ours", "baseline", "ratio")
-    rows = [
-        (name, *(spread(each[side]) for side in sides), each.get("target"))
-        for key, found in report["comparisons"].items()
-        for name, each in {key: found, **found.get("beside", {})}.items()
-    ]
+    rows = []
+    for key, comparison in report["comparisons"].items():
+        rows.append(_row(key, comparison))
+        rows += [_row(name, other) for name, other in comparison.get("beside", {}).items()]
     ratios = table(("key", "ours, a second", "baseline, a second", "ratio", "target"), rows)
-    show(json, report, ratios, *(plain(f"{name}: {it}") for name, it in report["costs"].items()))
+    costs = [f"{name}: {figure}" for name, figure in report["costs"].items()]
+    show(json, report, *([ratios] if rows else []), *costs)
 
 
-@app.command()
-def bench_console(
-    effects: Annotated[int, typer.Option(min=1000)] = 1_000_000, json: Json = False
-) -> None:
-    """Time the console's pages on a large SQLite ledger. A million effects take about 4 GB."""
-    from onceward.contrast.bench.costs import measure
-
-    with tempfile.TemporaryDirectory() as folder, err.status(f"Filling a ledger of {effects:,}"):
-        pages = run(measure(Path(folder), effects))
-    rows = [(page, *times.values()) for page, times in pages.items()]
-    timings = table(("page", "median ms", "slowest ms"), rows)
-    show(json, {"effects": effects, "milliseconds": pages}, timings)
+def _row(name: str, comparison: dict[str, Any]) -> list[object]:
+    spreads = [comparison[side] for side in ("ours", "baseline", "ratio")]
+    figures = [f"{each['median']} ({each['least']} to {each['most']})" for each in spreads]
+    return [name, *figures, comparison.get("target")]

@@ -18,6 +18,7 @@ from temporalio.client import Client, WorkflowHandle
 
 from onceward.contrast import worker
 from onceward.contrast.reference import ReferenceProcess
+from onceward.core.errors import needs_extra
 from onceward.core.model.events import Entry
 from onceward.ledger import Ledger
 from onceward.local.processes import Child
@@ -94,6 +95,7 @@ class Stage:
         }
 
     async def serve(self, config: str, ledger: str, queue: str, port: int) -> Child:
+        require_service()
         file, env = self.folder / "onceward.toml", self.environment(ledger, queue)
         file.write_text(config)
         command = [sys.executable, "-m", "onceward.cli", "serve", "--config", file, "--port", port]
@@ -110,6 +112,12 @@ class Stage:
                 if isinstance(entry.event, kind) and where(entry.event):
                     return entry, entry.event
             await asyncio.sleep(0.05)
+
+
+def require_service() -> None:
+    """Before a child process needs it, whose failure would be a page of its log."""
+    with needs_extra("service"):
+        import fastapi  # noqa: F401
 
 
 async def killed(child: Child) -> str:

@@ -4,7 +4,7 @@ import secrets
 import subprocess
 import sys
 import time
-from pathlib import Path
+from functools import partial
 from statistics import median, quantiles
 from typing import Any
 
@@ -14,9 +14,9 @@ from onceward import effect_id
 from onceward.contrast.bench import flows
 from onceward.contrast.bench.flows import Many, One, Plain
 from onceward.contrast.bench.ratios import engine_side
-from onceward.contrast.bench.rig import fill, hire, order_ids, rate
+from onceward.contrast.bench.rig import AGED, AGED_QUICK, fill, hire, order_ids, rate, timings
 from onceward.contrast.shop import SCOPE, Order
-from onceward.contrast.stage import Stage
+from onceward.contrast.stage import Stage, require_service
 from onceward.core.model import events
 from onceward.core.model.callers import Signature
 from onceward.ledger import Ledger, ageing, search
@@ -26,6 +26,7 @@ from onceward.worker import pruning
 
 Costs = dict[str, Any]
 
+WARM_UP = 5
 _BILLED = [
     f"{kind}_event_attributes"
     for kind in ("workflow_execution_started", "activity_task_scheduled", "timer_started")
@@ -34,14 +35,13 @@ _BILLED = [
 
 async def latency(stage: Stage, quick: bool) -> Costs:
     """One workflow at a time, the two sides in turn."""
-    times: dict[type, list[float]] = {One: [], Plain: []}
     crew = await hire(stage, stage.ledger_url)
-    for _ in range(5 + (40 if quick else 300)):
-        for flow, found in times.items():
-            began = time.perf_counter()
-            await crew.run(flow, order_ids(1))
-            found.append(1000 * (time.perf_counter() - began))
-    ours, plain = (quantiles(found[5:], n=100, method="inclusive") for found in times.values())
+    calls = {
+        "ours": lambda: crew.run(One, order_ids(1)),
+        "plain": lambda: crew.run(Plain, order_ids(1)),
+    }
+    times = await timings(WARM_UP + (40 if quick else 300), calls)
+    ours, plain = (quantiles(times[side][WARM_UP:], n=100, method="inclusive") for side in calls)
     return {
         f"{what} latency at p{rank}, ms": round(value, 1)
         for rank in (50, 99)
@@ -103,12 +103,11 @@ async def memory(stage: Stage, quick: bool) -> Costs:
     return costs
 
 
-ROUNDS = 15
-
-
-async def measure(folder: Path, effects: int) -> dict[str, dict[str, float]]:
-    """Milliseconds for each page, over HTTP from a real process: the median and the slowest."""
-    url, port, token = f"sqlite:///{folder}/aged.db", free_port(), secrets.token_hex()
+async def console(stage: Stage, quick: bool) -> Costs:
+    """Each page over HTTP from a real process, on a large SQLite ledger."""
+    require_service()
+    effects = AGED_QUICK if quick else AGED
+    url, port, token = f"sqlite:///{stage.folder}/aged.db", free_port(), secrets.token_hex()
     await fill(url, effects)
     middle = f"aged-{effects // 2}"
     async with Ledger(url) as ledger:
@@ -124,21 +123,21 @@ async def measure(folder: Path, effects: int) -> dict[str, dict[str, float]]:
         "approvals": "/approvals",
         "an effect": f"/effects/{record.effect_id}",
     }
-    env = {"ONCEWARD_HOME": str(folder), "ONCEWARD_LEDGER": url, "ONCEWARD_OPERATOR_TOKEN": token}
+    env = stage.environment(url, stage.queue("console")) | {"ONCEWARD_OPERATOR_TOKEN": token}
     command = [sys.executable, "-m", "onceward.cli", "console", "--port", port]
-    times: dict[str, list[float]] = {name: [] for name in pages}
     async with (
-        Child(command, folder / "console.log", env) as server,
+        Child(command, stage.folder / "console.log", env) as server,
         httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}/console", timeout=60) as http,
     ):
+
+        async def get(path: str) -> None:
+            (await http.get(path)).raise_for_status()
+
         await server.ready(port)
         await http.post("/sign-in", data={"name": "bench", "token": token})
-        for _ in range(ROUNDS):
-            for name, path in pages.items():
-                began = time.perf_counter()
-                (await http.get(path)).raise_for_status()
-                times[name].append(1000 * (time.perf_counter() - began))
-    return {
-        name: {"median": round(median(each), 1), "slowest": round(max(each), 1)}
-        for name, each in times.items()
-    }
+        times = await timings(15, {name: partial(get, path) for name, path in pages.items()})
+    costs = {}
+    for name, each in times.items():
+        costs[f"the console's page {name!r}, median ms"] = round(median(each), 1)
+        costs[f"the console's page {name!r}, slowest ms"] = round(max(each), 1)
+    return costs

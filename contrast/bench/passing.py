@@ -2,14 +2,16 @@
 
 import json
 import sys
-import time
 from contextlib import AsyncExitStack
+from functools import partial
 from statistics import median
 from typing import Any
 
 from onceward import OncewardError
 from onceward.contrast.bench.costs import Costs
+from onceward.contrast.bench.rig import timings
 from onceward.contrast.stage import Stage
+from onceward.core.errors import needs_extra
 from onceward.core.model.holders import Holder
 from onceward.local.processes import free_port
 from onceward.operations import issuing
@@ -30,9 +32,10 @@ server.run()
 
 async def mcp(stage: Stage, quick: bool) -> Costs:
     """One call at a time, the three ways in turn. The upstream is on standard input and output."""
-    import httpx2  # These are slow to import.
-    from mcp import Client, StdioServerParameters
-    from mcp.client.streamable_http import streamable_http_client
+    with needs_extra("mcp"):
+        import httpx2
+        from mcp import Client, StdioServerParameters
+        from mcp.client.streamable_http import streamable_http_client
 
     (script := stage.folder / "echo.py").write_text(UPSTREAM)
     config = (
@@ -59,14 +62,14 @@ async def mcp(stage: Stage, quick: bool) -> Costs:
             ),
         }
         clients = {way: await stack.enter_async_context(Client(it)) for way, it in ways.items()}
-        times: dict[str, list[float]] = {way: [] for way in ways}
-        for _ in range(WARM_UP + (100 if quick else 500)):
-            for way, client in clients.items():
-                began = time.perf_counter()
-                result = await client.call_tool("echo", {"text": way})
-                times[way].append(1000 * (time.perf_counter() - began))
-                if result.structured_content != {"result": way}:
-                    raise OncewardError(f"a call {way} was answered with {result.content}")
+
+        async def echo(way: str) -> None:
+            result = await clients[way].call_tool("echo", {"text": way})
+            if result.structured_content != {"result": way}:
+                raise OncewardError(f"a call {way} was answered with {result.content}")
+
+        rounds = WARM_UP + (100 if quick else 500)
+        times = await timings(rounds, {way: partial(echo, way) for way in ways})
     medians = {way: median(each[WARM_UP:]) for way, each in times.items()}
     direct = medians.pop("directly")
     return {"an MCP tool called directly, ms": round(direct, 1)} | {

@@ -12,7 +12,7 @@ from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
 from onceward.contrast.bench import flows
 from onceward.contrast.bench.flows import IN_FLIGHT, Many, One, Plain
-from onceward.contrast.bench.rig import Side, compare, each, fill, hire, rate
+from onceward.contrast.bench.rig import AGED, AGED_QUICK, Side, compare, each, fill, hire, rate
 from onceward.contrast.shop import SCOPE, Order
 from onceward.contrast.stage import Stage
 from onceward.core.model.callers import Caller
@@ -122,7 +122,7 @@ class Budgeted(
 
 
 async def _aged(stage: Stage, quick: bool, old: str, young: str) -> Comparison:
-    count, rounds = 100_000 if quick else 1_000_000, _rounds(quick) + 2
+    count, rounds = AGED_QUICK if quick else AGED, _rounds(quick) + 2
     await fill(old, count)
     async with (
         engine_side(stage, old, Budgeted) as spent,

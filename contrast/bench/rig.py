@@ -3,7 +3,7 @@
 import asyncio
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from statistics import median
@@ -34,11 +34,24 @@ async def each(items: Sequence[T], width: int, work: Callable[[T], Awaitable[obj
     """Keep `width` items in progress until none is left."""
     pending = iter(items)
 
-    async def lane() -> None:
+    async def drain() -> None:
         for item in pending:
             await work(item)
 
-    await asyncio.gather(*(lane() for _ in range(width)))
+    await asyncio.gather(*(drain() for _ in range(width)))
+
+
+async def timings(
+    rounds: int, calls: Mapping[str, Callable[[], Awaitable[object]]]
+) -> dict[str, list[float]]:
+    """The milliseconds that each call took in each round. They take turns, one at a time."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            began = time.perf_counter()
+            await call()
+            times[name].append(1000 * (time.perf_counter() - began))
+    return times
 
 
 def order_ids(count: int) -> list[str]:
@@ -107,6 +120,8 @@ def _spread(found: list[float], digits: int) -> dict[str, float]:
 # Out of each 200 effects, one failed and one is parked. The rest are committed.
 _MODELS = (Cue.REJECT, Cue.DROP_REQUEST, None)
 _STEP = 100_000
+AGED, AGED_QUICK = 1_000_000, 100_000
+"""The effects in an aged ledger. A million take about 4 GB."""
 
 
 async def fill(url: str, count: int) -> None:
@@ -115,7 +130,8 @@ async def fill(url: str, count: int) -> None:
     engine = Engine(Ledger(url), Routes({Order: memory}))
     await engine.open()
     for cue in _MODELS:
-        memory.cue(*filter(None, [cue]))
+        if cue:
+            memory.cue(cue)
         model = Order(order_id="aged-0", customer_ref=str(cue), amount=Decimal("180.00"))
         await engine.perform(intent_of(model, SCOPE), Caller("0" * 32))
     for first in range(len(_MODELS) + 1, count + 1, _STEP):

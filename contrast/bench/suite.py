@@ -20,7 +20,9 @@ TARGETS = {
     ratios.aged_postgresql: 0.9,
     ratios.dbos: 3,
 }
-COSTS = (costs.latency, costs.recovery, costs.footprint, costs.memory, passing.mcp)
+COSTS = (costs.latency, costs.recovery, costs.footprint, costs.memory, costs.console, passing.mcp)
+SLOW = (costs.memory, costs.console, ratios.aged_postgresql)
+"""`--quick` leaves these out, unless they are named."""
 
 
 async def run(quick: bool, only: list[str], say: Callable[[str], None]) -> dict[str, Any]:
@@ -28,11 +30,9 @@ async def run(quick: bool, only: list[str], say: Callable[[str], None]) -> dict[
     if unknown := set(only) - measures.keys():
         raise ConfigError(f"--only: {min(unknown)!r} is not one of {', '.join(measures)}")
     report: dict[str, Any] = {"ratios": {}, "comparisons": {}, "costs": {}}
-    for key, measure in measures.items():
-        if key not in only and (
-            only or (quick and measure in (costs.memory, ratios.aged_postgresql))
-        ):
-            continue
+    chosen = only or [key for key, measure in measures.items() if not (quick and measure in SLOW)]
+    for key in dict.fromkeys(chosen):
+        measure = measures[key]
         if measure is ratios.dbos and find_spec("dbos") is None:
             say("dbos: skipped, as it is not installed")
             continue
@@ -45,5 +45,5 @@ async def run(quick: bool, only: list[str], say: Callable[[str], None]) -> dict[
             report["comparisons"][key] = {**found, "target": TARGETS[measure]}
         else:
             report["costs"] |= found
-        say(f"{key}: {report['ratios'].get(key, found)} ({time.monotonic() - began:.0f} s)")
+        say(f"{key}: {report['ratios'].get(key, 'done')} ({time.monotonic() - began:.0f} s)")
     return report

@@ -6,3 +6,10 @@ async def test_once_is_measured_with_the_watch_seeing_each_request(monkeypatch):
     report = await suite.run(True, ["once"], print)
     assert report["ratios"]["once"] > 0
     assert report["comparisons"]["once"]["target"] == 0.92
+
+
+async def test_the_console_is_timed_on_an_aged_ledger(monkeypatch):
+    monkeypatch.setattr(suite.costs, "AGED_QUICK", 1000)
+    report = await suite.run(True, ["console"], print)
+    assert report["ratios"] == {}
+    assert report["costs"]["the console's page 'an effect', median ms"] > 0
