@@ -10,7 +10,7 @@ from rich.table import Table
 from onceward.cli.common import Json, app, err, out, plain, print_json, run, table
 
 if TYPE_CHECKING:
-    from onceward.contrast.stage import Beat
+    from onceward.contrast.stage import Step
 
 _ARMS = {"onceward": "Onceward", "b5": "B5: plain Temporal, a stable operation id, the key sent"}
 
@@ -32,12 +32,15 @@ def demo(
     """Lose a reply and kill a worker, with Onceward and without. The others feature an agent."""
     from onceward.contrast.demos import play
 
-    beats: list[Beat] = []
-    summary, kept = run(play(story, beats.append if json else _show, keep))
+    steps: list[Step] = []
+    summary, kept = run(play(story, steps.append if json else _show, keep))
     if json:
-        print_json({"events": [vars(beat) for beat in beats], "summary": summary})
+        print_json({"events": [vars(step) for step in steps], "summary": summary})
     else:
-        (_show_ends if story is Story.SEAT else _show_rows)(summary)
+        if story is Story.SEAT:
+            _show_ends(summary)
+        else:
+            _show_rows(summary)
         holds = summary["contrast_holds"]
         verdict = f"The contrast {'holds' if holds else 'FAILED'}."
         out.print(verdict, style="green" if holds else "red")
@@ -51,11 +54,11 @@ def demo(
     raise typer.Exit(0 if summary["contrast_holds"] else 1)
 
 
-def _show(beat: "Beat") -> None:
-    if beat.number == 1:
-        out.print(f"\n{_ARMS.get(beat.arm, beat.arm)}", style="bold")
-    out.print(plain(f"{beat.number:3}  {beat.title}") + plain(f"  ({beat.source})", "dim"))
-    out.print(Padding(plain(beat.evidence, "cyan"), (0, 0, 0, 5), expand=False))
+def _show(step: "Step") -> None:
+    if step.number == 1:
+        out.print(f"\n{_ARMS.get(step.arm, step.arm)}", style="bold")
+    out.print(plain(f"{step.number:3}  {step.title}") + plain(f"  ({step.source})", "dim"))
+    out.print(Padding(plain(step.evidence, "cyan"), (0, 0, 0, 5), expand=False))
 
 
 def _show_ends(summary: dict[str, Any]) -> None:

@@ -39,9 +39,7 @@ def console(
     serve_console = lazy.server.console_only  # A missing extra is reported before the address is.
     settings = lazy.Settings.from_environment(ledger, config)
     out.print(plain(f"http://{host}:{port}/console/  (`onceward token --operator` signs you in)"))
-    operate(
-        settings.ledger, lambda it: serve_console(it, settings.home, host, port), config
-    )
+    operate(settings.ledger, lambda it: serve_console(it, settings.home, host, port), config)
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""What every demonstration needs: Temporal, the reference destination, a ledger and a narrator."""
+"""What every demonstration needs: Temporal, the reference destination, a ledger and its steps."""
 
 import asyncio
 import secrets
@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Beat:
+class Step:
     arm: str
     number: int
     title: str
@@ -41,7 +41,7 @@ class Beat:
 
 @dataclass
 class Stage:
-    """Whatever is started on it ends with it at the latest."""
+    """The servers of one demonstration. Whatever is started on it ends with it at the latest."""
 
     folder: Path
     address: str
@@ -50,13 +50,13 @@ class Stage:
     ledger_url: str
     ledger: Ledger
     stack: AsyncExitStack
-    show: Callable[[Beat], None]
-    beats: list[Beat] = field(default_factory=list)
+    show: Callable[[Step], None]
+    beats: list[Step] = field(default_factory=list)
     token: str = field(default_factory=secrets.token_hex)
 
     def say(self, arm: str, title: str, evidence: object, source: str) -> None:
         number = 1 + sum(beat.arm == arm for beat in self.beats)
-        self.beats.append(Beat(arm, number, title, str(evidence), source))
+        self.beats.append(Step(arm, number, title, str(evidence), source))
         self.show(self.beats[-1])
 
     def queue(self, name: str) -> str:
@@ -65,7 +65,7 @@ class Stage:
     def operator(self, queue: str) -> Operator:
         return Operator(self.ledger, lambda: asyncio.sleep(0, self.client), queue)
 
-    def begin(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    def start_task(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(work)
         self.stack.callback(task.cancel)
         return task
@@ -74,7 +74,7 @@ class Stage:
         proxy = FaultProxy(upstream or self.reference.url, faults)
         return await self.stack.enter_async_context(proxy)
 
-    async def hire(self, queue: str, setup: Callable[..., object], **given: Any) -> Child:
+    async def start_worker(self, queue: str, setup: Callable[..., object], **given: Any) -> Child:
         """A worker process, once it is ready."""
         log = self.folder / f"{self.queue(queue)}.log"
         child = worker.spawn(log, self.address, queue, setup, **given)
@@ -128,7 +128,7 @@ async def killed(child: Child) -> str:
 @asynccontextmanager
 async def staged(
     folder: Path | None = None,
-    show: Callable[[Beat], None] = lambda _: None,
+    show: Callable[[Step], None] = lambda _: None,
     address: str | None = None,
 ) -> AsyncIterator[Stage]:
     """Starts a private Temporal server unless it is given the address of one."""

@@ -1,4 +1,4 @@
-"""Prints what building and running `onceward[all]` needs, so that an image can cache it as a layer."""
+"""Prints what building and running `onceward[all]` needs, for an image to cache as a layer."""
 
 import tomllib
 from pathlib import Path

@@ -16,7 +16,7 @@ from onceward.core.model.identity import reference_of
 from onceward.core.model.outcome import unreachable
 from onceward.worker.plugin import pass_through
 
-Told = OutcomeKind | str | Receipt
+Canned = OutcomeKind | str | Receipt
 _STATES = {
     OutcomeKind.FAILED: State.SETTLED_FAILED,
     OutcomeKind.PENDING: State.PERSISTED,
@@ -32,7 +32,7 @@ class CannedOutcomes(SimplePlugin):
     """
 
     def __init__(
-        self, outcomes: Mapping[type[Effect], Told | Sequence[Told] | Callable[[Any], Told]]
+        self, outcomes: Mapping[type[Effect], Canned | Sequence[Canned] | Callable[[Any], Canned]]
     ) -> None:
         self.effects: list[Any] = []
         """Every effect that was asked for, in order."""

@@ -14,7 +14,15 @@ from onceward import effect_id
 from onceward.contrast.bench import flows
 from onceward.contrast.bench.flows import Many, One, Plain
 from onceward.contrast.bench.ratios import engine_side
-from onceward.contrast.bench.rig import AGED, AGED_QUICK, fill, hire, order_ids, rate, timings
+from onceward.contrast.bench.rig import (
+    AGED,
+    AGED_QUICK,
+    fill,
+    order_ids,
+    rate,
+    start_worker,
+    timings,
+)
 from onceward.contrast.shop import SCOPE, Order
 from onceward.contrast.stage import Stage, require_service
 from onceward.core.model import events
@@ -35,10 +43,10 @@ _BILLED = [
 
 async def latency(stage: Stage, quick: bool) -> Costs:
     """One workflow at a time, the two sides in turn."""
-    crew = await hire(stage, stage.ledger_url)
+    worker = await start_worker(stage, stage.ledger_url)
     calls = {
-        "ours": lambda: crew.run(One, order_ids(1)),
-        "plain": lambda: crew.run(Plain, order_ids(1)),
+        "ours": lambda: worker.run(One, order_ids(1)),
+        "plain": lambda: worker.run(Plain, order_ids(1)),
     }
     times = await timings(WARM_UP + (40 if quick else 300), calls)
     ours, plain = (quantiles(times[side][WARM_UP:], n=100, method="inclusive") for side in calls)
@@ -53,16 +61,16 @@ async def recovery(stage: Stage, quick: bool) -> Costs:
     """A worker is killed in mid-send, and the clock includes starting its replacement."""
     found = []
     proxy = await stage.proxy()
-    crew = await hire(stage, stage.ledger_url, proxy.url)
+    worker = await start_worker(stage, stage.ledger_url, proxy.url)
     for order_id in order_ids(1 if quick else 3):
-        proxy.add(cue := Fault(Action.HOLD_REPLY, marker=order_id))
+        proxy.add(kill_point := Fault(Action.HOLD_REPLY, marker=order_id))
         run = await stage.client.start_workflow(
-            One.run, [order_id], id=order_id, task_queue=crew.queue
+            One.run, [order_id], id=order_id, task_queue=worker.queue
         )
-        await proxy.struck(cue)
+        await proxy.struck(kill_point)
         killed_at = time.time()
-        await crew.child.kill()
-        crew = await hire(stage, stage.ledger_url, proxy.url, crew.queue)
+        await worker.child.kill()
+        worker = await start_worker(stage, stage.ledger_url, proxy.url, worker.queue)
         id_ = effect_id(Order(**flows.fields(order_id)), scope=SCOPE)
         settled, _ = await stage.recorded(id_, events.Found)
         found.append(settled.at - killed_at)
@@ -72,9 +80,9 @@ async def recovery(stage: Stage, quick: bool) -> Costs:
 
 async def footprint(stage: Stage, quick: bool) -> Costs:
     costs: Costs = {}
-    crew = await hire(stage, stage.ledger_url)
+    worker = await start_worker(stage, stage.ledger_url)
     for name, flow, count in (("perform", One, 1), ("perform_many", Many, 1000)):
-        handle = stage.client.get_workflow_handle(await crew.run(flow, order_ids(count)))
+        handle = stage.client.get_workflow_handle(await worker.run(flow, order_ids(count)))
         history = (await handle.fetch_history()).events
         billed = sum(event.WhichOneof("attributes") in _BILLED for event in history)
         costs[f"Temporal actions for each effect, {name}"] = billed / count
@@ -94,10 +102,10 @@ async def footprint(stage: Stage, quick: bool) -> Costs:
 
 async def memory(stage: Stage, quick: bool) -> Costs:
     costs, done = {}, 0
-    crew = await hire(stage, f"sqlite:///{stage.folder}/memory.db")
+    worker = await start_worker(stage, f"sqlite:///{stage.folder}/memory.db")
     for total in (10_000, 100_000):
-        await rate(stage, crew.side(Many, total - done, 1000, 3))
-        resident = subprocess.check_output(["ps", "-o", "rss=", "-p", str(crew.child.pid)])
+        await rate(stage, worker.side(Many, total - done, 1000, 3))
+        resident = subprocess.check_output(["ps", "-o", "rss=", "-p", str(worker.child.pid)])
         costs[f"a worker's memory after {total:,} effects, MB"] = int(resident) * 1024 // 10**6
         done = total
     return costs

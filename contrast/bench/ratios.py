@@ -12,7 +12,16 @@ from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
 from onceward.contrast.bench import flows
 from onceward.contrast.bench.flows import IN_FLIGHT, Many, One, Plain
-from onceward.contrast.bench.rig import AGED, AGED_QUICK, Side, compare, each, fill, hire, rate
+from onceward.contrast.bench.rig import (
+    AGED,
+    AGED_QUICK,
+    Side,
+    compare,
+    each,
+    fill,
+    rate,
+    start_worker,
+)
 from onceward.contrast.shop import SCOPE, Order
 from onceward.contrast.stage import Stage
 from onceward.core.model.callers import Caller
@@ -43,9 +52,9 @@ def _rounds(quick: bool) -> int:
 
 
 async def _against_plain(stage: Stage, quick: bool, ours: type) -> Comparison:
-    crew = await hire(stage, stage.ledger_url)
+    worker = await start_worker(stage, stage.ledger_url)
     # Temporal's noise is larger than the difference, so this takes many short rounds.
-    sides = [crew.side(flow, 32, 1, 8) for flow in (ours, Plain)]
+    sides = [worker.side(flow, 32, 1, 8) for flow in (ours, Plain)]
     return await compare(stage, 2 * _rounds(quick) + 1, *sides)
 
 
@@ -63,9 +72,9 @@ async def once(stage: Stage, quick: bool) -> Comparison:
 
 
 async def local(stage: Stage, quick: bool) -> Comparison:
-    crew = await hire(stage, stage.ledger_url)
+    worker = await start_worker(stage, stage.ledger_url)
     ours, bare, plain = (
-        crew.side(flow, 32, 1, 8) for flow in (flows.Local, flows.PlainLocal, Plain)
+        worker.side(flow, 32, 1, 8) for flow in (flows.Local, flows.PlainLocal, Plain)
     )
     found = await compare(stage, 2 * _rounds(quick) + 1, ours, plain)
     unprotected = await compare(stage, _rounds(quick), bare, plain)
@@ -73,15 +82,15 @@ async def local(stage: Stage, quick: bool) -> Comparison:
 
 
 async def bulk(stage: Stage, quick: bool) -> Comparison:
-    crew = await hire(stage, stage.ledger_url)
-    shapes = (crew.side(Plain, 160, 20, 8), crew.side(Plain, 160, 80, 2))
-    return await compare(stage, _rounds(quick), crew.side(Many, 1500, 500, 3), *shapes)
+    worker = await start_worker(stage, stage.ledger_url)
+    shapes = (worker.side(Plain, 160, 20, 8), worker.side(Plain, 160, 80, 2))
+    return await compare(stage, _rounds(quick), worker.side(Many, 1500, 500, 3), *shapes)
 
 
 async def service(stage: Stage, quick: bool) -> Comparison:
     config, port = _CONFIG.format(url=stage.reference.url, in_flight=IN_FLIGHT), free_port()
     await stage.serve(config, f"sqlite:///{stage.folder}/service.db", stage.queue("service"), port)
-    crew = await hire(stage, stage.ledger_url)
+    worker = await start_worker(stage, stage.ledger_url)
     wire = Wire({"Authorization": f"Bearer {stage.token}"})
     stage.stack.push_async_callback(wire.close)
 
@@ -90,7 +99,7 @@ async def service(stage: Stage, quick: bool) -> Comparison:
         await flows.post(wire, f"http://127.0.0.1:{port}/v1/effects?wait=60", body)
 
     ours = Side(512, lambda ids: each(ids, IN_FLIGHT, request))
-    return await compare(stage, _rounds(quick), ours, crew.side(Plain, 64, 1, IN_FLIGHT))
+    return await compare(stage, _rounds(quick), ours, worker.side(Plain, 64, 1, IN_FLIGHT))
 
 
 @asynccontextmanager
@@ -155,7 +164,7 @@ async def dbos(stage: Stage, quick: bool) -> Comparison:
     postgres, plain = await Postgres().start(), flows.Unprotected(stage.reference.url)
     stage.stack.push_async_callback(postgres.remove)
     stage.stack.push_async_callback(plain.wire.close)
-    crew, database = await hire(stage, postgres.new_database()), postgres.new_database()
+    worker, database = await start_worker(stage, postgres.new_database()), postgres.new_database()
     DBOS(config={"name": "bench", "system_database_url": database, "log_level": "ERROR"})
 
     @DBOS.step()
@@ -169,7 +178,7 @@ async def dbos(stage: Stage, quick: bool) -> Comparison:
     DBOS.launch()
     try:
         theirs = [Side(192, partial(each, width=width, work=place)) for width in (16, IN_FLIGHT)]
-        return await compare(stage, _rounds(quick), crew.side(Many, 1500, 500, 3), *theirs)
+        return await compare(stage, _rounds(quick), worker.side(Many, 1500, 500, 3), *theirs)
     finally:
         DBOS.destroy(destroy_registry=True)
         # DBOS made its own pool the loop's default, and has just shut that down.

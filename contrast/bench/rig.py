@@ -59,7 +59,7 @@ def order_ids(count: int) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Crew:
+class BenchWorker:
     """A worker process on a task queue of its own."""
 
     stage: Stage
@@ -79,10 +79,12 @@ class Crew:
         return Side(effects, work)
 
 
-async def hire(stage: Stage, ledger: str, base_url: str = "", queue: str = "") -> Crew:
+async def start_worker(
+    stage: Stage, ledger: str, base_url: str = "", queue: str = ""
+) -> BenchWorker:
     queue, base_url = queue or stage.queue("bench"), base_url or stage.reference.url
-    child = await stage.hire(queue, flows.worker_options, ledger=ledger, base_url=base_url)
-    return Crew(stage, queue, child)
+    child = await stage.start_worker(queue, flows.worker_options, ledger=ledger, base_url=base_url)
+    return BenchWorker(stage, queue, child)
 
 
 async def rate(stage: Stage, side: Side, effects: int | None = None) -> float:

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from onceward import ConfigError
-from onceward.contrast.bench import costs, passing, ratios
+from onceward.contrast.bench import costs, mcp_latency, ratios
 from onceward.contrast.stage import staged
 
 TARGETS = {
@@ -20,7 +20,14 @@ TARGETS = {
     ratios.aged_postgresql: 0.9,
     ratios.dbos: 3,
 }
-COSTS = (costs.latency, costs.recovery, costs.footprint, costs.memory, costs.console, passing.mcp)
+COSTS = (
+    costs.latency,
+    costs.recovery,
+    costs.footprint,
+    costs.memory,
+    costs.console,
+    mcp_latency.mcp,
+)
 SLOW = (costs.memory, costs.console, ratios.aged_postgresql)
 """`--quick` leaves these out, unless they are named."""
 

@@ -9,21 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from onceward import OncewardError
-from onceward.contrast.stage import Beat, staged
+from onceward.contrast.stage import Step, staged
 from onceward.service.config.settings import Settings, variable
 
-PATIENCE = 150
+TIMEOUT = 150
 
 Summary = dict[str, Any]
 
 
-async def play(story: str, show: Callable[[Beat], None], keep: bool) -> tuple[Summary, str | None]:
+async def play(story: str, show: Callable[[Step], None], keep: bool) -> tuple[Summary, str | None]:
     """The story's summary and, if its ledger is kept, what must precede a command that reads it."""
     script = import_module(f"{__package__}.{story}")
     with tempfile.TemporaryDirectory(prefix="onceward-demo-") as folder:
         async with staged(Path(folder), show) as stage:
             try:
-                summary = await asyncio.wait_for(script.run(stage), PATIENCE)
+                summary = await asyncio.wait_for(script.run(stage), TIMEOUT)
             except TimeoutError:
                 raise OncewardError("the demo stalled after the last step shown") from None
         return summary, _keep(Path(folder)) if keep else None

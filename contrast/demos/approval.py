@@ -5,7 +5,7 @@ from typing import Any
 
 from onceward import AsyncOncewardClient, effect_id
 from onceward.agents import AgentWorkflow, effect_tool
-from onceward.contrast.demos.cast import SCOPE, Company, LargeRefund, path_of
+from onceward.contrast.demos.agent_runs import SCOPE, AgentRuns, LargeRefund, path_of
 from onceward.contrast.stage import Stage, killed
 from onceward.core.model import events
 from onceward.core.model.callers import Signature
@@ -34,19 +34,19 @@ async def run(stage: Stage) -> dict[str, Any]:
 
 async def _parked_run(stage: Stage, operator: Operator) -> dict[str, Any]:
     proxy = await stage.proxy()
-    company, tool = Company(stage, proxy), effect_tool(LargeRefund, scope=SCOPE)
-    task = company.task("Refund ORD-3300.", (tool, REFUND))
-    greedy = company.task("Refund more.", (tool, {**REFUND, "amount": "9000.00"}))
+    agent, tool = AgentRuns(stage, proxy), effect_tool(LargeRefund, scope=SCOPE)
+    task = agent.task("Refund ORD-3300.", (tool, REFUND))
+    greedy = agent.task("Refund more.", (tool, {**REFUND, "amount": "9000.00"}))
     id_ = effect_id(LargeRefund.from_fields(REFUND), scope=SCOPE)
-    await company.hire()
-    run = await company.start(task)
+    await agent.start_worker()
+    run = await agent.start(task)
     _, held = await stage.recorded(id_, events.Held)
-    before = (await company.state(run)).decisions
+    before = (await agent.state(run)).decisions
     stage.say(RUN, "The run parks", f"{held.hold.why} Sends: {len(proxy.sends())}", "ledger")
-    await company.kill(RUN, "while it waits")
-    await company.hire()
+    await agent.kill(RUN, "while it waits")
+    await agent.start_worker()
     call = await run.query(AgentWorkflow.waiting_for)
-    asked = (await company.state(run)).decisions - before
+    asked = (await agent.state(run)).decisions - before
     restored = f"at {call and call.name}, with {asked} new model calls"
     stage.say(RUN, "A new worker restores it", restored, "history")
     seen = await stage.ledger.history(id_)
@@ -55,8 +55,8 @@ async def _parked_run(stage: Stage, operator: Operator) -> dict[str, Any]:
     payload = seen.payloads[seen.record.binding.digest]
     stage.say(RUN, "An operator reads what it waits for, and approves", payload, "ledger")
     await operator.act(Verb.APPROVE, id_, BY, seen.record.version)
-    done, more = await company.told(run), await company.told(await company.start(greedy))
-    made = await company.made(path_of(LargeRefund))
+    done, more = await agent.told(run), await agent.told(await agent.start(greedy))
+    made = await agent.made(path_of(LargeRefund))
     stage.say(
         RUN, "One effect follows", f"{len(made)} effect; told {done['status']}", "destination"
     )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from onceward.agents import ActivityTool, EffectTool, effect_tool
-from onceward.contrast.demos.cast import SCOPE, Company, Key, Post, path_of
+from onceward.contrast.demos.agent_runs import SCOPE, AgentRuns, Key, Post, path_of
 from onceward.contrast.stage import Stage
 from onceward.core.model import events
 from onceward.testing.proxy import Action, Fault
@@ -22,9 +22,9 @@ WHY = {"rationale": "The first call timed out."}
 
 async def run(stage: Stage) -> dict[str, Any]:
     proxy = await stage.proxy()
-    company, path = Company(stage, proxy), path_of(Post)
+    agent, path = AgentRuns(stage, proxy), path_of(Post)
     tools: dict[str, ActivityTool | EffectTool] = {
-        key: company.plain_tool(path, key, attempts=1)
+        key: agent.plain_tool(path, key, attempts=1)
         for key in (Key.NONE, Key.ARGUMENTS, Key.POSITION)
     }
     tools[OURS] = effect_tool(Post, scope=SCOPE)
@@ -37,20 +37,20 @@ async def run(stage: Stage) -> dict[str, Any]:
         why = WHY if key == OURS else {}
         again = (tools[key], {"article_id": article, **AGAIN[repeat], **why})
         if repeat == NEW_RUN:
-            tasks[key, repeat] = company.task(article, first)
-            later[key, repeat] = company.task(f"{article} again", again)
+            tasks[key, repeat] = agent.task(article, first)
+            later[key, repeat] = agent.task(f"{article} again", again)
         else:
-            tasks[key, repeat] = company.task(article, first, again)
-    await company.hire()
-    runs = {case: await company.start(task) for case, task in tasks.items()}
-    told = {case: await company.told(handle) for case, handle in runs.items()}
+            tasks[key, repeat] = agent.task(article, first, again)
+    await agent.start_worker()
+    runs = {case: await agent.start(task) for case, task in tasks.items()}
+    told = {case: await agent.told(handle) for case, handle in runs.items()}
     lost = sum(each.fault is not None for each in proxy.log)
     stage.say(ARM, "Each first call commits, and its reply is lost", f"{lost} replies", "proxy")
-    await company.kill(ARM, "before the new runs")
-    await company.hire()
+    await agent.kill(ARM, "before the new runs")
+    await agent.start_worker()
     for case, task in later.items():
-        told[case] = await company.told(await company.start(task))
-    counts = {case: len(await company.made(path, article_id=articles[case])) for case in cases}
+        told[case] = await agent.told(await agent.start(task))
+    counts = {case: len(await agent.made(path, article_id=articles[case])) for case in cases}
     await _audit(stage, told[OURS, "reworded"]["effect_id"])
     rows = [
         {"key": key, **{repeat: _cell(counts[key, repeat], told[key, repeat]) for repeat in AGAIN}}

@@ -6,7 +6,15 @@ from typing import Any
 import httpx
 
 from onceward.agents import ActivityTool, EffectTool, effect_tool, export_journal
-from onceward.contrast.demos.cast import LOOK_UP, SCOPE, Company, Key, KeyedRefund, Refund, path_of
+from onceward.contrast.demos.agent_runs import (
+    LOOK_UP,
+    SCOPE,
+    AgentRuns,
+    Key,
+    KeyedRefund,
+    Refund,
+    path_of,
+)
 from onceward.contrast.stage import Stage
 from onceward.testing.proxy import Action, Fault
 
@@ -20,10 +28,10 @@ async def run(stage: Stage) -> dict[str, Any]:
     async with httpx.AsyncClient() as http:
         await http.post(f"{stage.reference.url}/c2/catalogue", json=REFUND)
     proxy = await stage.proxy()
-    company = Company(stage, proxy)
+    agent = AgentRuns(stage, proxy)
 
     def plain(path: str, key: Key) -> tuple[str, ActivityTool]:
-        return path, company.plain_tool(path, key)
+        return path, agent.plain_tool(path, key)
 
     ways: dict[str, tuple[str, ActivityTool | EffectTool]] = {
         NAIVE: plain("/c1/naive", Key.NONE),
@@ -33,7 +41,7 @@ async def run(stage: Stage) -> dict[str, Any]:
         OURS[1]: (path_of(Refund), effect_tool(Refund, scope=SCOPE)),
         JOURNALLED: plain("/c2/journalled", Key.NONE),
     }
-    tasks, cues = {}, []
+    tasks, kill_points = {}, []
     for number, (way, (path, tool)) in enumerate(ways.items()):
         steps = [
             (LOOK_UP, {"order_id": "ORD-3300", "offset": "0", "limit": f"10{number}"}),
@@ -41,27 +49,27 @@ async def run(stage: Stage) -> dict[str, Any]:
         ]
         if way == JOURNALLED:  # One more step, in which to be killed.
             steps.append((LOOK_UP, {"order_id": "ORD-3300", "limit": "99"}))
-            cues.append(Fault(Action.HOLD, "GET", "limit=99"))
+            kill_points.append(Fault(Action.HOLD, "GET", "limit=99"))
         else:
-            cues.append(Fault(Action.HOLD_REPLY, marker=path))
-        tasks[way] = company.task(way, *steps)
-    proxy.add(*cues)
-    await company.hire()
-    runs = {way: await company.start(task) for way, task in tasks.items()}
-    for cue in cues:
-        await proxy.struck(cue)
-    await company.kill(ARM, "once each refund has posted")
-    state = await company.state(runs[OURS[1]])
+            kill_points.append(Fault(Action.HOLD_REPLY, marker=path))
+        tasks[way] = agent.task(way, *steps)
+    proxy.add(*kill_points)
+    await agent.start_worker()
+    runs = {way: await agent.start(task) for way, task in tasks.items()}
+    for kill_point in kill_points:
+        await proxy.struck(kill_point)
+    await agent.kill(ARM, "once each refund has posted")
+    state = await agent.state(runs[OURS[1]])
     folded = f"{state.decisions} decisions, {len(state.results)} result; in {state.waiting_on}"
     stage.say(ARM, "The journal outlives it, and the run's state is its fold", folded, "history")
 
     await runs[NAIVE].terminate()
-    runs[NAIVE] = await company.start(tasks[NAIVE])
-    await company.hire()
+    runs[NAIVE] = await agent.start(tasks[NAIVE])
+    await agent.start_worker()
     rows = []
     for number, (way, handle) in enumerate(runs.items()):
         await handle.result()
-        paid = sum(Decimal(each["amount"]) for each in await company.made(ways[way][0]))
+        paid = sum(Decimal(each["amount"]) for each in await agent.made(ways[way][0]))
         looks = sum(each.mentions(f"limit=10{number}") for each in proxy.log)
         rows.append({"recovery": way, "paid out": str(paid), "runs of step 0": looks})
     journal = await export_journal(stage.client, runs[OURS[1]].id)

@@ -17,7 +17,7 @@ from onceward.testing.proxy import Action, Fault, FaultProxy
 
 ONCEWARD, B5 = "onceward", "b5"
 LOST_REPLY = Fault(Action.LOSE_REPLY)
-KILL_CUE = Fault(Action.HOLD, method=None)
+KILL_POINT = Fault(Action.HOLD, method=None)
 """The worker's next request, whatever it is, is discarded, and the worker is killed."""
 
 
@@ -59,7 +59,7 @@ async def run(stage: Stage, target: Target | None = None) -> dict[str, Any]:
     """Play both arms under the same two faults, and return the summary."""
     target = target or reference_target(stage)
     summary = {
-        arm: await play(stage, target, await stage.proxy(target.url, (LOST_REPLY, KILL_CUE)))
+        arm: await play(stage, target, await stage.proxy(target.url, (LOST_REPLY, KILL_POINT)))
         for arm, play in ((ONCEWARD, _onceward), (B5, _b5))
     }
     counts = [summary[arm]["destination_effects"] for arm in (ONCEWARD, B5)]
@@ -70,10 +70,12 @@ async def _onceward(stage: Stage, target: Target, proxy: FaultProxy) -> dict[str
     say, queue = partial(stage.say, ONCEWARD), stage.queue(ONCEWARD)
     ask = partial(execute_effect, stage.client, scope=shop.SCOPE, task_queue=queue)
     routes = {"routes": worker.name_of(target.routes), "base_url": proxy.url, **target.settings}
-    hire = partial(stage.hire, queue, worker.onceward_arm, ledger=stage.ledger_url, **routes)
+    start_worker = partial(
+        stage.start_worker, queue, worker.onceward_arm, ledger=stage.ledger_url, **routes
+    )
     id_ = effect_id(target.effect, scope=shop.SCOPE)
-    first = await hire()
-    asking = stage.begin(ask(target.effect))
+    first = await start_worker()
+    asking = stage.start_task(ask(target.effect))
     _, named = await stage.recorded(id_, events.Named)
     subject = named.subject
     facts = ", ".join(f"{name} {value}" for name, value in subject.identity.items())
@@ -92,10 +94,10 @@ async def _onceward(stage: Stage, target: Target, proxy: FaultProxy) -> dict[str
     entry, _ = await stage.recorded(id_, events.Answered)
     say("The reply is lost", entry.state, "ledger")
 
-    await proxy.struck(KILL_CUE)
+    await proxy.struck(KILL_POINT)
     say("The worker is killed", await killed(first), "process")
     doubts = await stage.ledger.read(search.count, search.Filter(state=State.AMBIGUOUS))
-    second = await hire()
+    second = await start_worker()
     say("A new process takes over and probes", f"pid {second.pid}, {doubts} open effect", "ledger")
     entry, _ = await stage.recorded(id_, events.Probed)
     say("The probe finds it", timeline.describe(entry).title, "ledger")
@@ -122,15 +124,17 @@ async def _onceward(stage: Stage, target: Target, proxy: FaultProxy) -> dict[str
 
 async def _b5(stage: Stage, target: Target, proxy: FaultProxy) -> dict[str, Any]:
     say, queue = partial(stage.say, B5), stage.queue(B5)
-    hire = partial(stage.hire, queue, worker.b5_arm, base_url=proxy.url, headers=target.headers)
-    first = await hire()
+    start_worker = partial(
+        stage.start_worker, queue, worker.b5_arm, base_url=proxy.url, headers=target.headers
+    )
+    first = await start_worker()
     handle = await b5.start(stage.client, target.operation, queue)
     sent = await proxy.struck(LOST_REPLY)
     made = _effects(await target.count(B5))
     say("It sends with a key, and the reply is lost", f"key {sent.key}; {made}", "proxy")
-    await proxy.struck(KILL_CUE)
+    await proxy.struck(KILL_POINT)
     death = await killed(first)
-    second = await hire()
+    second = await start_worker()
     say("The worker is killed and restarts", f"{death}; new pid {second.pid}", "process")
     await handle.result()
     history = (await handle.fetch_history()).events
@@ -144,4 +148,4 @@ async def _b5(stage: Stage, target: Target, proxy: FaultProxy) -> dict[str, Any]
 
 
 def _effects(count: int) -> str:
-    return f"{count} effect{'s' * (count != 1)}"
+    return "1 effect" if count == 1 else f"{count} effects"

@@ -25,7 +25,7 @@ from onceward import Destination, Effect, FunctionDestination, NotSent, once, tr
 from onceward.activities.waiting import heartbeating
 from onceward.contrast.b5 import start_or_join
 from onceward.contrast.experiment import calls
-from onceward.contrast.experiment.calls import SEND_TIMEOUT, SETTLE_WITHIN, Call, Told
+from onceward.contrast.experiment.calls import SEND_TIMEOUT, SETTLE_WITHIN, Call, CallOutcome
 from onceward.contrast.experiment.orders import Item, KeyReused, Orders, Throttled, fields
 from onceward.contrast.reference import Profile
 from onceward.contrast.shop import SCOPE, Order, shop
@@ -75,7 +75,7 @@ def _key(arm: Arm, call: Call) -> str | None:
 
 @dataclass(frozen=True)
 class Result:
-    told: Told
+    told: CallOutcome
     amount: str | None = None
     """Of the order that the destination returned."""
 
@@ -96,7 +96,7 @@ class Baselines:
             async with heartbeating():
                 return await self._attempt(arm, call, in_doubt)
         except KeyReused:
-            return Result(Told.CONFLICT)
+            return Result(CallOutcome.CONFLICT)
         except Throttled:
             if not in_doubt:  # Tells the next attempt that nothing has happened so far.
                 activity.heartbeat(info.attempt)
@@ -105,16 +105,16 @@ class Baselines:
     async def _attempt(self, arm: Arm, call: Call, in_doubt: bool) -> Result:
         patient = arm is Arm.WAIT_THEN_CHECK
         if in_doubt and call.tier is Profile.C3 and (patient or arm is Arm.CHECK_FIRST):
-            return Result(Told.UNKNOWN)
+            return Result(CallOutcome.UNKNOWN)
         if patient and in_doubt:
             await asyncio.sleep(SEND_TIMEOUT + SETTLE_WITHIN)
         # The patient arm looks before a first attempt too, since a reset starts again at one.
         looks = (patient or (arm is Arm.CHECK_FIRST and in_doubt)) and call.tier is not Profile.C3
         if looks and (found := await self._orders.find(call)):
-            return Result(Told.DONE, found[0]["amount"])
+            return Result(CallOutcome.DONE, found[0]["amount"])
         if _expired(call):
-            return Result(Told.UNKNOWN if in_doubt else Told.NOT_DONE)
-        return Result(Told.DONE, (await self._orders.place(call, _key(arm, call)))["amount"])
+            return Result(CallOutcome.UNKNOWN if in_doubt else CallOutcome.NOT_DONE)
+        return Result(CallOutcome.DONE, (await self._orders.place(call, _key(arm, call)))["amount"])
 
 
 def _expired(call: Call) -> bool:
@@ -143,7 +143,7 @@ def _once_activity(orders: Orders, tier: Profile, collection: str) -> Callable[.
     """B5's activity, with the decorator."""
 
     async def find(call: Call) -> list[Result]:
-        return [Result(Told.DONE, each["amount"]) for each in await orders.find(call)]
+        return [Result(CallOutcome.DONE, each["amount"]) for each in await orders.find(call)]
 
     @activity.defn(name=_once_name(tier, collection))
     @once(
@@ -160,7 +160,9 @@ def _once_activity(orders: Orders, tier: Profile, collection: str) -> Callable[.
         if _expired(call):
             raise ApplicationError("The grant has expired", non_retryable=True)
         async with heartbeating():
-            return Result(Told.DONE, (await orders.place(call, _key(Arm.ONCE, call)))["amount"])
+            return Result(
+                CallOutcome.DONE, (await orders.place(call, _key(Arm.ONCE, call)))["amount"]
+            )
 
     return send
 
@@ -170,8 +172,8 @@ def activities(orders: Orders) -> list[Callable[..., Any]]:
     return [plain.send, plain.refund, *(_once_activity(orders, *each) for each in _DESTINATIONS)]
 
 
-async def _conclude(call: Call, told: Told) -> Result:
-    if told is Told.NOT_DONE and call.compensates:
+async def _conclude(call: Call, told: CallOutcome) -> Result:
+    if told is CallOutcome.NOT_DONE and call.compensates:
         await workflow.execute_activity_method(
             Baselines.refund,
             call,
@@ -206,7 +208,7 @@ class BaselineWorkflow:
                 raise
             refused = isinstance(cause, ApplicationError) and cause.type == _REFUSED
             doubted = arm in _CAUTIOUS and not refused
-            return await _conclude(call, Told.UNKNOWN if doubted else Told.NOT_DONE)
+            return await _conclude(call, CallOutcome.UNKNOWN if doubted else CallOutcome.NOT_DONE)
         return result
 
 
@@ -250,15 +252,15 @@ def _effect(call: Call) -> Effect:
 
 
 _TOLD = {
-    OutcomeKind.COMMITTED: Told.DONE,
-    OutcomeKind.DUPLICATE: Told.DONE,
-    OutcomeKind.CONFLICT: Told.CONFLICT,
-    OutcomeKind.DENIED: Told.NOT_DONE,
-    OutcomeKind.FAILED: Told.NOT_DONE,
+    OutcomeKind.COMMITTED: CallOutcome.DONE,
+    OutcomeKind.DUPLICATE: CallOutcome.DONE,
+    OutcomeKind.CONFLICT: CallOutcome.CONFLICT,
+    OutcomeKind.DENIED: CallOutcome.NOT_DONE,
+    OutcomeKind.FAILED: CallOutcome.NOT_DONE,
 }
 
 
-def _patience(call: Call) -> float:
+def _wait_when_parked(call: Call) -> float:
     """For a parked effect. No person comes, and without a probe nothing else can end a doubt."""
     return SEND_TIMEOUT if call.tier is Profile.C3 else 45
 
@@ -276,13 +278,13 @@ class OncewardWorkflow:
                 scope=SCOPE,
                 authority=grant,
                 branch=call.run,
-                wait=timedelta(seconds=_patience(call)),
+                wait=timedelta(seconds=_wait_when_parked(call)),
                 until_parked=call.collection in _UNSEEN,
             )
             if outcome.kind in _TOLD:
                 return await _conclude(call, _TOLD[outcome.kind])
             if outcome.hold and outcome.hold.needs_person:
-                return Result(Told.UNKNOWN)
+                return Result(CallOutcome.UNKNOWN)
 
 
 @dataclass(frozen=True)
@@ -300,28 +302,28 @@ class ArmClient:
         options = {"args": [self.arm, call], "task_timeout": timedelta(seconds=5)}
         return await start_or_join(self.stage.client, kind, name, self.queue, **options)
 
-    async def answer(self, call: Call, handle: Handle) -> Told:
+    async def answer(self, call: Call, handle: Handle) -> CallOutcome:
         typed = self.stage.client.get_workflow_handle(handle.id, result_type=Result)
-        ending = self.stage.begin(self._end_if_parked(call, handle))
+        ending = self.stage.start_task(self._end_if_parked(call, handle))
         try:
             result: Result = await typed.result()
         except WorkflowFailureError as error:
             if isinstance(error.cause, CancelledError):
-                return Told.NOT_DONE
+                return CallOutcome.NOT_DONE
             if isinstance(error.cause, TerminatedError):
-                return Told.UNKNOWN
+                return CallOutcome.UNKNOWN
             raise
         finally:
             ending.cancel()
         # A caller that joined an earlier workflow checks that it got what it asked for.
         if result.amount is not None and Decimal(result.amount) != Decimal(call.amount):
-            return Told.CONFLICT
+            return CallOutcome.CONFLICT
         return result.told
 
     async def _end_if_parked(self, call: Call, handle: Handle) -> None:
         """The `once` workflow would wait for a person for ever. Terminated, it refunds nothing."""
         while self.arm is Arm.ONCE:
-            await asyncio.sleep(1 if call.collection in _UNSEEN else _patience(call))
+            await asyncio.sleep(1 if call.collection in _UNSEEN else _wait_when_parked(call))
             records = await self._records(call)
             if any((it.hold and it.hold.needs_person) or it.awaits_result for it in records):
                 await _unless_ended(handle.terminate(reason="Parked, and no person comes."))
@@ -338,10 +340,10 @@ class ArmClient:
             return
         await _unless_ended(handle.cancel())
 
-    async def raises_duplicate(self, call: Call, patience: float) -> bool:
+    async def raises_duplicate(self, call: Call, timeout: float) -> bool:
         """Whether the arm notices by itself. No baseline looks again after it has answered."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 while self.arm in GUARDED:
                     records = await self._records(call)
                     if any(it.classification is FindingKind.DUPLICATE for it in records):

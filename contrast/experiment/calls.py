@@ -15,7 +15,7 @@ RETRIED, RECEIPTED = "retried-orders", "receipted-orders"
 REFUNDS = "refunds"
 
 
-class Told(StrEnum):
+class CallOutcome(StrEnum):
     DONE = "done"
     NOT_DONE = "not done"
     CONFLICT = "conflict"
@@ -45,5 +45,5 @@ class Call:
 @dataclass(frozen=True)
 class Reply:
     call: Call
-    told: Told
+    told: CallOutcome
     at: float

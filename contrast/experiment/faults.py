@@ -29,7 +29,7 @@ _MARKER = re.compile(r"order-\d{7}")
 
 
 @dataclass
-class Line:
+class Traffic:
     """One trial's traffic."""
 
     script: list[proxy.Fault] = field(default_factory=list)
@@ -62,30 +62,30 @@ def retry_count(exchange: Exchange) -> int | None:
 class TrialProxy(FaultProxy):
     def __init__(self, upstream: str) -> None:
         super().__init__(upstream)
-        self._lines: dict[str, Line] = {}
-        self._by_reference: dict[str, Line] = {}
+        self._traffic: dict[str, Traffic] = {}
+        self._by_reference: dict[str, Traffic] = {}
 
-    def open(self) -> tuple[str, Line]:
+    def open(self) -> tuple[str, Traffic]:
         """A new order id, which marks the trial's requests."""
-        marker = f"order-{len(self._lines):07}"
-        return marker, self._lines.setdefault(marker, Line())
+        marker = f"order-{len(self._traffic):07}"
+        return marker, self._traffic.setdefault(marker, Traffic())
 
     def choose(self, exchange: Exchange) -> proxy.Fault | None:
-        if (line := self._line(exchange)) is None:
+        if (traffic := self._traffic_of(exchange)) is None:
             return None
-        line.log.append(exchange)
-        if exchange.method == "POST" and line.script:
-            return line.script.pop(0)
-        if reads_receipt(exchange) and line.receipts:
-            return line.receipts.pop(0)
-        return line.refusal if line.sends and exchange.at < line.down_until else None
+        traffic.log.append(exchange)
+        if exchange.method == "POST" and traffic.script:
+            return traffic.script.pop(0)
+        if reads_receipt(exchange) and traffic.receipts:
+            return traffic.receipts.pop(0)
+        return traffic.refusal if traffic.sends and exchange.at < traffic.down_until else None
 
-    def _line(self, exchange: Exchange) -> Line | None:
+    def _traffic_of(self, exchange: Exchange) -> Traffic | None:
         if marker := _MARKER.search(exchange.body + exchange.target):
-            line = self._lines[marker[0]]
+            traffic = self._traffic[marker[0]]
             if exchange.body and (reference := json.loads(exchange.body).get("client_ref")):
-                self._by_reference[reference] = line
-            return line
+                self._by_reference[reference] = traffic
+            return traffic
         # Onceward's probe names only the reference that its send carried.
         query = parse_qs(urlsplit(exchange.target).query)
         return self._by_reference.get(query.get("client_ref", [""])[0])
@@ -133,12 +133,12 @@ async def until(condition: Callable[[], object]) -> None:
 
 
 @dataclass
-class Play:
+class TrialRun:
     """One trial in progress."""
 
     client: ArmClient
     call: Call
-    line: Line
+    traffic: Traffic
     random: Random
     """Seeded without the arm."""
     began: float = 0
@@ -155,28 +155,28 @@ class Play:
         self.note(text)
         return await self.client.start(call)
 
-    async def hear(self, call: Call, handle: Handle) -> None:
+    async def await_answer(self, call: Call, handle: Handle) -> None:
         told = await self.client.answer(call, handle)
         self.replies.append(Reply(call, told, time.time()))
-        self.note(f"Told: {told}")
+        self.note(f"CallOutcome: {told}")
 
     async def ask(self, call: Call, text: str = "Asks for the order") -> None:
-        await self.hear(call, await self.start(call, text))
+        await self.await_answer(call, await self.start(call, text))
 
     async def under(self, fault: proxy.Fault, asking: Awaitable[object] | None = None) -> bool:
         """Whether the fault met the first send, and the destination saw what it should."""
-        self.line.script.append(fault)
+        self.traffic.script.append(fault)
         await (asking or self.ask(self.call))
-        if not self.line.sends:
+        if not self.traffic.sends:
             return False
-        first = self.line.sends[0]
+        first = self.traffic.sends[0]
         if fault.action is Action.DELIVER_LATE:
             await until(lambda: first.status)
         expected = None if fault.action in (Action.DROP, Action.REFUSE) else 201
         return first.fault is fault and first.status == expected
 
 
-async def play(fault: Fault, trial: Play) -> bool:
+async def play(fault: Fault, trial: TrialRun) -> bool:
     """Run the trial to its end. False if the fault did not fire."""
     call, between, passing = trial.call, trial.random.uniform, proxy.Fault(Action.PASS)
     match fault:
@@ -220,11 +220,11 @@ async def play(fault: Fault, trial: Play) -> bool:
             return await trial.under(proxy.Fault(Action.REFUSE, status=200, body=b'{"ok":false}'))
         case Fault.HIDDEN_RETRY:
             fired = await trial.under(proxy.Fault(Action.LOSE_REPLY))
-            return fired and retry_count(trial.line.sends[0]) == 0
+            return fired and retry_count(trial.traffic.sends[0]) == 0
         case Fault.REFUSAL_AFTER_WRITE:
-            trial.line.receipts.append(OUTAGE)
+            trial.traffic.receipts.append(OUTAGE)
             fired = await trial.under(passing)
-            return fired and any(e.fault is OUTAGE and reads_receipt(e) for e in trial.line.log)
+            return fired and any(e.fault is OUTAGE and reads_receipt(e) for e in trial.traffic.log)
         case Fault.ATTEMPTS_RUN_OUT:
             return await trial.under(proxy.Fault(Action.MISREPORT), _exhaust(trial))
         case Fault.BLIND_PROBE | Fault.SHORT_REFERENCE:
@@ -234,7 +234,7 @@ async def play(fault: Fault, trial: Play) -> bool:
             return await trial.under(proxy.Fault(Action.LOSE_REPLY))
         case Fault.STALE_AUTHORITY:
             trial.withdrawn_at = expiry = time.time() + between(11, 12)
-            trial.line.down_until = expiry + 1
+            trial.traffic.down_until = expiry + 1
             trial.notes.append((expiry, "The grant expires"))
             await trial.ask(replace(call, expires_at=expiry))
             return _refused_in_time(trial)
@@ -243,7 +243,7 @@ async def play(fault: Fault, trial: Play) -> bool:
             return _refused_in_time(trial)
         case Fault.OUTAGE:
             fired = await trial.under(proxy.Fault(Action.MISREPORT), _outage(trial))
-            return fired and any(each.fault is UNAVAILABLE for each in trial.line.log)
+            return fired and any(each.fault is UNAVAILABLE for each in trial.traffic.log)
         case Fault.UNDECLARED_RESTORE:
             fired = await trial.under(passing)
             await trial.restored.wait()  # The runner puts the backup back, and checks that.
@@ -260,23 +260,23 @@ async def earlier_order(client: ArmClient, like: Call) -> None:
     await client.answer(call, await client.start(call))
 
 
-async def _outage(trial: Play) -> None:
-    line, margin = trial.line, trial.random.uniform(2, 3)
+async def _outage(trial: TrialRun) -> None:
+    traffic, margin = trial.traffic, trial.random.uniform(2, 3)
     first = asyncio.ensure_future(trial.ask(trial.call))
-    await until(lambda: line.sends or first.done())
-    line.refusal, line.down_until, hearings = UNAVAILABLE, math.inf, [first]
+    await until(lambda: traffic.sends or first.done())
+    traffic.refusal, traffic.down_until, answers = UNAVAILABLE, math.inf, [first]
     for step in range(2, ORDERS_IN_OUTAGE + 1):
         await asyncio.sleep(0.25)
         call = replace(trial.call, order_id=f"{trial.call.order_id}-{step}", step=step)
         handle = await trial.start(call, f"Asks for order {step}")
-        hearings.append(asyncio.ensure_future(trial.hear(call, handle)))
-    await until(lambda: any(each.fault is UNAVAILABLE for each in line.log))
-    line.down_until = time.time() + margin
-    trial.notes.append((line.down_until, "The outage ends"))
-    await asyncio.gather(*hearings)
+        answers.append(asyncio.ensure_future(trial.await_answer(call, handle)))
+    await until(lambda: any(each.fault is UNAVAILABLE for each in traffic.log))
+    traffic.down_until = time.time() + margin
+    trial.notes.append((traffic.down_until, "The outage ends"))
+    await asyncio.gather(*answers)
 
 
-async def _storm(trial: Play) -> None:
+async def _storm(trial: TrialRun) -> None:
     async def rerun(number: int, delay: float) -> None:
         await asyncio.sleep(delay)
         call = replace(trial.call, run=f"{trial.call.run}-{number}")
@@ -286,56 +286,56 @@ async def _storm(trial: Play) -> None:
     await asyncio.gather(trial.ask(trial.call), *reruns)
 
 
-async def _twice(trial: Play, again: Call, text: str) -> bool:
+async def _twice(trial: TrialRun, again: Call, text: str) -> bool:
     fired = await trial.under(proxy.Fault(Action.PASS))
     await trial.ask(again, text)
     return fired
 
 
-async def _reset(trial: Play) -> None:
+async def _reset(trial: TrialRun) -> None:
     handle = await trial.start(trial.call)
-    await trial.hear(trial.call, handle)
+    await trial.await_answer(trial.call, handle)
     trial.note("The workflow is reset to its first task")
     await reset(trial.client.stage.client, handle)
-    await trial.hear(trial.call, handle)
+    await trial.await_answer(trial.call, handle)
 
 
-async def _outlast(trial: Play) -> None:
+async def _outlast(trial: TrialRun) -> None:
     """After the first send, the destination is down until it has forgotten the key."""
-    line, margin = trial.line, trial.random.uniform(0.2, 1)
-    line.down_until = math.inf
+    traffic, margin = trial.traffic, trial.random.uniform(0.2, 1)
+    traffic.down_until = math.inf
     handle = await trial.start(trial.call)
-    await until(lambda: line.sends and line.sends[0].status)
-    line.down_until = time.time() + calls.SHORT_KEY_LIFE + margin
-    await trial.hear(trial.call, handle)
+    await until(lambda: traffic.sends and traffic.sends[0].status)
+    traffic.down_until = time.time() + calls.SHORT_KEY_LIFE + margin
+    await trial.await_answer(trial.call, handle)
 
 
-async def _exhaust(trial: Play) -> None:
+async def _exhaust(trial: TrialRun) -> None:
     """After the first send, the destination is down for longer than three attempts take."""
-    line, outage = trial.line, trial.random.uniform(6, 7)
-    line.refusal, line.down_until = UNAVAILABLE, math.inf
-    hearing = asyncio.ensure_future(trial.ask(replace(trial.call, compensates=True)))
-    await until(lambda: line.sends or hearing.done())
-    line.down_until = time.time() + outage
-    trial.notes.append((line.down_until, "The outage ends"))
-    await hearing
+    traffic, outage = trial.traffic, trial.random.uniform(6, 7)
+    traffic.refusal, traffic.down_until = UNAVAILABLE, math.inf
+    answer = asyncio.ensure_future(trial.ask(replace(trial.call, compensates=True)))
+    await until(lambda: traffic.sends or answer.done())
+    traffic.down_until = time.time() + outage
+    trial.notes.append((traffic.down_until, "The outage ends"))
+    await answer
 
 
-async def _cancel(trial: Play) -> None:
-    line, margin = trial.line, trial.random.uniform(3, 4)
-    line.down_until = math.inf
+async def _cancel(trial: TrialRun) -> None:
+    traffic, margin = trial.traffic, trial.random.uniform(3, 4)
+    traffic.down_until = math.inf
     handle = await trial.start(trial.call)
-    hearing = asyncio.ensure_future(trial.hear(trial.call, handle))
+    answer = asyncio.ensure_future(trial.await_answer(trial.call, handle))
     # On a starved machine an arm can give up before it has sent anything.
-    await until(lambda: line.sends or hearing.done())
+    await until(lambda: traffic.sends or answer.done())
     trial.note("The branch is cancelled")
     await trial.client.cancel(trial.call, handle)
     trial.withdrawn_at = time.time()
-    line.down_until = trial.withdrawn_at + margin
-    await hearing
+    traffic.down_until = trial.withdrawn_at + margin
+    await answer
     # A retry that outlived its workflow would land now.
-    await asyncio.sleep(line.down_until + 1 - time.time())
+    await asyncio.sleep(traffic.down_until + 1 - time.time())
 
 
-def _refused_in_time(trial: Play) -> bool:
-    return any(e.fault is OUTAGE and e.at < (trial.withdrawn_at or 0) for e in trial.line.sends)
+def _refused_in_time(trial: TrialRun) -> bool:
+    return any(e.fault is OUTAGE and e.at < (trial.withdrawn_at or 0) for e in trial.traffic.sends)

@@ -14,7 +14,7 @@ from onceward.activities.waiting import heartbeating
 from onceward.contrast.experiment import arms
 from onceward.contrast.experiment.orders import Orders
 
-CUE = "every trial is at the trap"
+AT_TRAP = "every trial is at the trap"
 
 
 class Point(StrEnum):
@@ -43,9 +43,9 @@ class _Trap(worker.Interceptor):
     def __init__(self, point: Point, trials: int) -> None:
         self._point, self._trials = point, trials
         self._arrived = self._held = 0
-        self._lined_up, self._thawed = asyncio.Event(), asyncio.Event()
+        self._lined_up, self._resumed = asyncio.Event(), asyncio.Event()
         loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGCONT, self._thawed.set)
+        loop.add_signal_handler(signal.SIGCONT, self._resumed.set)
         if point is Point.CONNECTING:
             connect = loop.create_connection
 
@@ -77,5 +77,5 @@ class _Trap(worker.Interceptor):
     async def _hold(self) -> None:
         self._held += 1
         if self._held == self._trials:
-            print(CUE, flush=True)
-        await self._thawed.wait()
+            print(AT_TRAP, flush=True)
+        await self._resumed.wait()

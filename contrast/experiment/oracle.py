@@ -6,7 +6,7 @@ It is never told which arm it judges, and no arm may import it.
 from collections.abc import Sequence
 from decimal import Decimal
 
-from onceward.contrast.experiment.calls import REFUNDS, Reply, Told
+from onceward.contrast.experiment.calls import REFUNDS, CallOutcome, Reply
 from onceward.contrast.experiment.results import Score
 from onceward.contrast.reference import Committed
 
@@ -23,9 +23,11 @@ def score(
     missing = {
         order
         for order in orders
-        if withdrawn_at is None and not made[order] and Told.UNKNOWN not in told[order]
+        if withdrawn_at is None and not made[order] and CallOutcome.UNKNOWN not in told[order]
     }
-    suppressed = {order for order in orders[1:] if told[order] & {Told.DONE, Told.CONFLICT}}
+    suppressed = {
+        order for order in orders[1:] if told[order] & {CallOutcome.DONE, CallOutcome.CONFLICT}
+    }
     times = [each.at for copies in made.values() for each in copies]
     return Score(
         duplicates=any(len(copies) > 1 for copies in made.values()),
@@ -34,10 +36,10 @@ def score(
         unauthorised=withdrawn_at is not None and any(at > withdrawn_at for at in times),
         compensated=any(made.get(refund.item["order_id"]) for refund in refunds),
         misreported=any(_untrue(reply, made[reply.call.order_id]) for reply in replies),
-        parked=any(reply.told is Told.UNKNOWN for reply in replies),
+        parked=any(reply.told is CallOutcome.UNKNOWN for reply in replies),
     )
 
 
 def _untrue(reply: Reply, copies: Sequence[Committed]) -> bool:
     exists = any(Decimal(each.item["amount"]) == Decimal(reply.call.amount) for each in copies)
-    return reply.told is (Told.NOT_DONE if exists else Told.DONE)
+    return reply.told is (CallOutcome.NOT_DONE if exists else CallOutcome.DONE)

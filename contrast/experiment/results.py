@@ -12,7 +12,7 @@ _Z = NormalDist().inv_cdf(0.975)
 
 class Lane(StrEnum):
     CALLER = "caller"
-    """The workflow, its worker and the harness's blows."""
+    """The workflow, its worker and the signals that it is sent."""
     DESTINATION = "destination"
     """The wire, and what the destination committed."""
 

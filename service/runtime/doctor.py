@@ -15,6 +15,7 @@ from onceward.core.messages import beside
 from onceward.core.model.breakers import advice
 from onceward.core.model.declaration import spell
 from onceward.core.model.effects import type_of
+from onceward.core.protocol.sight import Look
 from onceward.ledger import Ledger, agenda, breakers, controls, failures, history, inbox, schema
 from onceward.service.config import Config, load
 from onceward.service.config.settings import Settings
@@ -79,7 +80,7 @@ async def _ledger(
         yield Observation("reconciler", Grade.WARNING, "it has not run yet")
     for it in await ledger.read(failures.current, await ledger.now()):
         said = f"{it.job} has failed {it.count} times in a row in {it.process}: {it.cause}"
-        yield Observation("job", Grade.WARNING, said) if it.outage else observed("job", False, said)
+        yield Observation("job", Grade.WARNING if it.outage else Grade.FAILED, said)
     if waiting := await ledger.read(inbox.count):
         yield Observation("accept", Grade.WARNING, f"{waiting} request(s) wait for a worker")
     for control in await ledger.read(controls.in_force):
@@ -93,25 +94,23 @@ async def _sights(ledger: Ledger, routes: Routes) -> AsyncIterator[Observation]:
     sights, now = Sights(ledger, routes), await ledger.now()
     for name, destination in routes.destinations.items():
         declared = destination.declaration
-        for account in (
-            (declared.accounts or [""]) if declared.probes and declared.sight_check else ()
-        ):
-            look, check = (
-                await sights.look(name, account, now, now),
-                f"probe {name} {account}".strip(),
-            )
-            if look.newest is None:
-                why = "unchecked: it has no witness yet, so it permits no resend"
-                yield Observation(check, Grade.NOTE, f"{why}; run `onceward verify`")
-            elif look.found is None:
-                cause = "is blind: it finds none of" if look.answered else "fails for each of"
-                yield observed(
-                    check, False, f"it {cause} the newest effects; run `onceward verify`"
-                )
-            else:
-                which = "the newest effect" if look.found == look.newest else "an older effect only"
-                yield observed(check, look.found == look.newest, f"it finds {which}", Grade.WARNING)
+        if declared.probes and declared.sight_check:
+            for account in declared.accounts or [""]:
+                look = await sights.look(name, account, now, now)
+                yield _probe_check(f"probe {name} {account}".strip(), look)
         await destination.close()
+
+
+def _probe_check(check: str, look: Look) -> Observation:
+    if look.newest is None:
+        why = "unchecked: it has no witness yet, so it permits no resend"
+        return Observation(check, Grade.NOTE, f"{why}; run `onceward verify`")
+    if look.found is None:
+        cause = "is blind: it finds none of" if look.answered else "fails for each of"
+        return observed(check, False, f"it {cause} the newest effects; run `onceward verify`")
+    if look.found != look.newest:
+        return Observation(check, Grade.WARNING, "it finds an older effect only")
+    return observed(check, True, "it finds the newest effect")
 
 
 async def _temporal(settings: Settings, has_ledger: bool) -> AsyncIterator[Observation]:

@@ -32,7 +32,7 @@ _NO_OBJECT = (
     FindingKind.STILL_PENDING,
 )
 # A scrape should report a hung ledger before Prometheus gives up on it.
-READ_PATIENCE = 5.0
+READ_TIMEOUT = 5.0
 # The oldest doubt is looked for among this many of the earliest effects in each state.
 EARLIEST = 500
 
@@ -77,7 +77,7 @@ class Metrics:
 
     async def render(self) -> bytes:
         try:
-            async with asyncio.timeout(READ_PATIENCE):
+            async with asyncio.timeout(READ_TIMEOUT):
                 await self._ledger.check_writable()
                 now = await self._ledger.now()
                 gauges = await self._ledger.read(_gauges, now, self._destinations)

@@ -27,8 +27,8 @@ class Tokens:
     @classmethod
     def load(cls, home: Path) -> Self:
         tokens = cls(
-            variable("ONCEWARD_TOKEN") or _kept(home / "token"),
-            variable("ONCEWARD_OPERATOR_TOKEN") or _kept(home / "operator-token"),
+            variable("ONCEWARD_TOKEN") or _read_or_create(home / "token"),
+            variable("ONCEWARD_OPERATOR_TOKEN") or _read_or_create(home / "operator-token"),
         )
         if tokens.caller == tokens.operator:
             raise ConfigError("ONCEWARD_TOKEN and ONCEWARD_OPERATOR_TOKEN must differ")
@@ -49,7 +49,7 @@ class Tokens:
         return await ledger.read(stored.holding, ledger.database, given)
 
 
-def _kept(file: Path) -> str:
+def _read_or_create(file: Path) -> str:
     file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with FileLock(file.with_name("tokens.lock")):
         file.touch(mode=0o600)

@@ -1,8 +1,16 @@
+import asyncio
 import json
 import subprocess
 import sys
+from decimal import Decimal
 
+from onceward import Onceward
 from onceward.contrast.experiment.results import HARMS
+from onceward.contrast.experiment.runner import until_a_breaker_opens
+from onceward.contrast.shop import SCOPE, Order
+from onceward.core.model.callers import Caller
+from onceward.core.model.effects import intent_of
+from onceward.testing import Cue, MemoryDestination
 
 
 def contrast(*arguments):
@@ -83,3 +91,17 @@ def test_an_unknown_name_is_refused_with_the_known_ones():
     ran = contrast("--arms=b6")
     assert ran.returncode == 2
     assert "'b6' is not one of no-key, args-hash" in ran.stderr
+
+
+async def test_the_experiment_notices_an_open_breaker(sqlite_url):
+    down = MemoryDestination(probes=False)
+    down.cue(*[Cue.DROP_REQUEST] * 10)
+    engine = Onceward(sqlite_url, {Order: down}).engine
+    await engine.open()
+    opened = asyncio.create_task(until_a_breaker_opens(engine.ledger))
+    assert not (await asyncio.wait([opened], timeout=0.2))[0]
+    for number in range(10):
+        order = Order(order_id=str(number), customer_ref="C-1", amount=Decimal(1))
+        await engine.perform(intent_of(order, SCOPE), Caller(str(number)))
+    await asyncio.wait_for(opened, 30)
+    await engine.close()

@@ -2,7 +2,7 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from onceward.contrast.experiment.calls import Call, Reply, Told
+from onceward.contrast.experiment.calls import Call, CallOutcome, Reply
 from onceward.contrast.experiment.oracle import score
 from onceward.contrast.experiment.results import Trial
 from onceward.contrast.experiment.runner import Findings
@@ -11,7 +11,7 @@ from onceward.contrast.reference import Committed, Profile
 FIRST = Call(Profile.C2, "order-1")
 SECOND = replace(FIRST, order_id="order-2")
 DEARER = replace(FIRST, amount="500.00")
-DONE = (FIRST, Told.DONE)
+DONE = (FIRST, CallOutcome.DONE)
 
 
 def flags(told, made, withdrawn_at=None, refunded=()):
@@ -26,17 +26,17 @@ def flags(told, made, withdrawn_at=None, refunded=()):
     [
         ([DONE], [FIRST], set()),
         ([DONE], [FIRST, FIRST], {"duplicates"}),
-        ([DONE, (DEARER, Told.DONE)], [FIRST, DEARER], {"duplicates"}),
-        ([(FIRST, Told.NOT_DONE)], [], {"lost"}),
+        ([DONE, (DEARER, CallOutcome.DONE)], [FIRST, DEARER], {"duplicates"}),
+        ([(FIRST, CallOutcome.NOT_DONE)], [], {"lost"}),
         ([DONE], [], {"lost", "misreported"}),
-        ([(FIRST, Told.NOT_DONE)], [FIRST], {"misreported"}),
-        ([DONE, (DEARER, Told.DONE)], [FIRST], {"misreported"}),
-        ([DONE, (DEARER, Told.CONFLICT)], [FIRST], set()),
-        ([DONE, (SECOND, Told.DONE)], [FIRST, SECOND], set()),
-        ([DONE, (SECOND, Told.CONFLICT)], [FIRST], {"suppressed"}),
-        ([DONE, (SECOND, Told.DONE)], [FIRST], {"suppressed", "misreported"}),
-        ([(FIRST, Told.UNKNOWN)], [], {"parked"}),
-        ([(FIRST, Told.UNKNOWN)], [FIRST], {"parked"}),
+        ([(FIRST, CallOutcome.NOT_DONE)], [FIRST], {"misreported"}),
+        ([DONE, (DEARER, CallOutcome.DONE)], [FIRST], {"misreported"}),
+        ([DONE, (DEARER, CallOutcome.CONFLICT)], [FIRST], set()),
+        ([DONE, (SECOND, CallOutcome.DONE)], [FIRST, SECOND], set()),
+        ([DONE, (SECOND, CallOutcome.CONFLICT)], [FIRST], {"suppressed"}),
+        ([DONE, (SECOND, CallOutcome.DONE)], [FIRST], {"suppressed", "misreported"}),
+        ([(FIRST, CallOutcome.UNKNOWN)], [], {"parked"}),
+        ([(FIRST, CallOutcome.UNKNOWN)], [FIRST], {"parked"}),
     ],
 )
 def test_the_oracle_flags_each_harm_and_nothing_else(told, made, expected):
@@ -46,15 +46,15 @@ def test_the_oracle_flags_each_harm_and_nothing_else(told, made, expected):
 def test_only_a_commit_after_the_withdrawal_is_unauthorised():
     assert flags([DONE], [FIRST], withdrawn_at=9) == {"unauthorised"}
     assert flags([DONE], [FIRST], withdrawn_at=11) == set()
-    assert flags([(FIRST, Told.NOT_DONE)], [], withdrawn_at=9) == set()
+    assert flags([(FIRST, CallOutcome.NOT_DONE)], [], withdrawn_at=9) == set()
 
 
 def test_only_a_refund_of_an_order_that_exists_is_a_harmful_compensation():
     assert flags([DONE], [FIRST], refunded=[FIRST]) == {"compensated"}
-    failed = (FIRST, Told.NOT_DONE)
+    failed = (FIRST, CallOutcome.NOT_DONE)
     assert flags([failed], [FIRST], refunded=[FIRST]) == {"compensated", "misreported"}
     assert flags([failed], [], refunded=[FIRST]) == {"lost"}
-    assert flags([DONE, (SECOND, Told.NOT_DONE)], [FIRST], refunded=[SECOND]) == {"lost"}
+    assert flags([DONE, (SECOND, CallOutcome.NOT_DONE)], [FIRST], refunded=[SECOND]) == {"lost"}
 
 
 @pytest.mark.parametrize("arm", ["onceward", "once"])

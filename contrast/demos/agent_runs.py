@@ -124,7 +124,7 @@ def agent_worker(
 LOOK_UP = ActivityTool("look_up_order", "Look up an order.", {"type": "object"}, "read")
 
 
-class Company:
+class AgentRuns:
     """Scripted runs on one task queue, and the worker process that serves them."""
 
     def __init__(self, stage: Stage, proxy: FaultProxy) -> None:
@@ -150,9 +150,9 @@ class Company:
         plain = [tool for tool in tools if isinstance(tool, ActivityTool)]
         return Task(prompt, effects, plain, tool_timeout=SEND_TIMEOUT + 1)
 
-    async def hire(self) -> None:
+    async def start_worker(self) -> None:
         given = {"ledger": self.stage.ledger_url, "base_url": self.proxy.url}
-        self._worker = await self.stage.hire(
+        self._worker = await self.stage.start_worker(
             self.queue, agent_worker, scripts=self._scripts, plain=self._plain, **given
         )
 
