@@ -1,15 +1,17 @@
 """Prometheus metrics. Counters tell what this process committed; gauges are read from the ledger.
 
 Labels come only from the configuration and from enums, so no caller can add a series.
+Every process counts, so only a scrape needs `prometheus_client`, which comes with the service.
 """
 
 import asyncio
-from collections.abc import Sequence
-from functools import cache
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, product
 from types import SimpleNamespace
-
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
-from prometheus_client.core import GaugeMetricFamily
+from typing import Any
 
 from onceward import Indeterminate, LedgerUnavailable, Ok, Rejected
 from onceward.activities.engine import Engine
@@ -40,39 +42,51 @@ _SEND_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _COMMIT_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 
 
+Labels = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Metric:
+    name: str
+    meaning: str
+    labels: Labels
+    series: Mapping[Labels, Any]
+
+
+@dataclass
+class _Histogram:
+    bounds: Sequence[float]
+    counts: Counter[int] = field(default_factory=Counter)
+    total: float = 0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(self.bounds, seconds)] += 1
+        self.total += seconds
+
+    def buckets(self) -> list[tuple[str, int]]:
+        bounds = [*(str(float(bound)) for bound in self.bounds), "+Inf"]
+        counts = accumulate(self.counts[index] for index in range(len(bounds)))
+        return list(zip(bounds, counts, strict=True))
+
+
+def _zeros(*labels: Iterable[str]) -> Counter[Labels]:
+    """`increase` misses the first event of a series that did not start at zero."""
+    return Counter(dict.fromkeys(product(*labels), 0))
+
+
 class Metrics:
     def __init__(self, engine: Engine) -> None:
-        self._ledger, self._health, routes = engine.ledger, engine.health, engine.routes
-        self._types = set(routes.names)
-        self._destinations = set(routes.destinations)
-        self.registry = registry = CollectorRegistry()
-
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"onceward_{name}", meaning, labels, registry=registry)
-
-        def timer(name: str, meaning: str, buckets: Sequence[float], *labels: str) -> Histogram:
-            return Histogram(name, meaning, labels, buckets=buckets, registry=registry)
-
-        # Cached, because `labels` takes a lock and this runs after every commit.
-        self._outcome = cache(counter("outcomes", "Outcomes recorded.", "type", "outcome").labels)
-        self._finding = cache(counter("findings", "Findings filed.", "destination", "kind").labels)
-        self._probe = cache(counter("probes", "Probes made.", "destination").labels)
-        self._probe_error = cache(
-            counter("probe_errors", "Probes that proved nothing.", "destination").labels
-        )
-        meaning = "From a claim to its recorded answer."
-        sends = timer("onceward_send_seconds", meaning, _SEND_BUCKETS, "destination")
-        self._send = cache(sends.labels)
-        self._commit = timer("onceward_commit_seconds", "One ledger transaction.", _COMMIT_BUCKETS)
-        # `increase` misses the first event of a series that did not start at zero.
-        for name in self._types:
-            for outcome in OutcomeKind:
-                self._outcome(name, outcome)
-        for name in self._destinations:
-            for series in (self._probe, self._probe_error, self._send):
-                series(name)
-            for kind in FindingKind:
-                self._finding(name, kind)
+        self._ledger, self._health = engine.ledger, engine.health
+        self._types = set(engine.routes.names)
+        self._destinations = set(engine.routes.destinations)
+        self._outcomes = _zeros(self._types, OutcomeKind)
+        self._findings = _zeros(self._destinations, FindingKind)
+        self._probes = _zeros(self._destinations)
+        self._probe_errors = _zeros(self._destinations)
+        self._sends: dict[Labels, _Histogram] = {
+            (name,): _Histogram(_SEND_BUCKETS) for name in self._destinations
+        }
+        self._commits = _Histogram(_COMMIT_BUCKETS)
         engine.on_commit("metrics", self._committed)
 
     async def render(self) -> bytes:
@@ -83,37 +97,83 @@ class Metrics:
                 gauges = await self._ledger.read(_gauges, now, self._destinations)
         except (LedgerUnavailable, TimeoutError):
             gauges = []  # Left out: a zero would say that nothing is in doubt.
-        up = GaugeMetricFamily(
-            "onceward_ledger_up", "Whether the ledger can be written.", bool(gauges)
-        )
-        failing = GaugeMetricFamily(
-            "onceward_job_failures", "Failures in a row of a background job.", labels=["job_name"]
-        )
+        up = _Metric("ledger_up", "Whether the ledger can be written.", (), {(): bool(gauges)})
+        return _text(self._counters(), [up, self._job_failures(), *gauges], self._histograms())
+
+    def _counters(self) -> list[_Metric]:
+        return [
+            _Metric("outcomes", "Outcomes recorded.", ("type", "outcome"), self._outcomes),
+            _Metric("findings", "Findings filed.", ("destination", "kind"), self._findings),
+            _Metric("probes", "Probes made.", ("destination",), self._probes),
+            _Metric(
+                "probe_errors", "Probes that proved nothing.", ("destination",), self._probe_errors
+            ),
+        ]
+
+    def _histograms(self) -> list[_Metric]:
+        return [
+            _Metric(
+                "send_seconds",
+                "From a claim to its recorded answer.",
+                ("destination",),
+                self._sends,
+            ),
+            _Metric("commit_seconds", "One ledger transaction.", (), {(): self._commits}),
+        ]
+
+    def _job_failures(self) -> _Metric:
         streaks = {failure.job: failure.count for failure in self._health.failing}
-        for job in sorted(self._health.jobs):
-            failing.add_metric([job], streaks.get(job, 0))
-        read = SimpleNamespace(collect=lambda: [up, failing, *gauges])
-        return generate_latest(self.registry) + generate_latest(read)
+        return _Metric(
+            "job_failures",
+            "Failures in a row of a background job.",
+            ("job_name",),
+            {(job,): streaks.get(job, 0) for job in self._health.jobs},
+        )
 
     def _committed(self, changes: Sequence[tuple[Record, list[Entry]]], seconds: float) -> None:
-        self._commit.observe(seconds)
+        self._commits.observe(seconds)
         for record, entries in changes:
             name, destination = record.subject.effect_type, record.destination
             name = name if name in self._types else OTHER
             destination = destination if destination in self._destinations else OTHER
             for entry in entries:
                 if outcome := _outcome(record, entry):
-                    self._outcome(name, outcome).inc()
+                    self._outcomes[name, outcome] += 1
                 match event := entry.event:
                     case events.Answered():
                         if (claimed_at := _claimed_at(record, event)) is not None:
-                            self._send(destination).observe(max(entry.at - claimed_at, 0))
+                            self._observe_send(destination, max(entry.at - claimed_at, 0))
                     case events.Probed() if event.sighting != SKIPPED:
-                        self._probe(destination).inc()
+                        self._probes[destination,] += 1
                         if isinstance(event.sighting, Indeterminate):
-                            self._probe_error(destination).inc()
+                            self._probe_errors[destination,] += 1
                     case events.Found():
-                        self._finding(destination, event.finding).inc()
+                        self._findings[destination, event.finding] += 1
+
+    def _observe_send(self, destination: str, seconds: float) -> None:
+        if (destination,) not in self._sends:
+            self._sends[destination,] = _Histogram(_SEND_BUCKETS)
+        self._sends[destination,].observe(seconds)
+
+
+def _text(counters: list[_Metric], gauges: list[_Metric], histograms: list[_Metric]) -> bytes:
+    from prometheus_client import core, generate_latest
+
+    families: list[core.Metric] = []
+    for kind, metrics in ((core.CounterMetricFamily, counters), (core.GaugeMetricFamily, gauges)):
+        for metric in metrics:
+            family = kind(f"onceward_{metric.name}", metric.meaning, labels=metric.labels)
+            for labels, value in sorted(metric.series.items()):
+                family.add_metric(labels, value)
+            families.append(family)
+    for metric in histograms:
+        timings = core.HistogramMetricFamily(
+            f"onceward_{metric.name}", metric.meaning, labels=metric.labels
+        )
+        for labels, histogram in metric.series.items():
+            timings.add_metric(labels, histogram.buckets(), histogram.total)
+        families.append(timings)
+    return generate_latest(SimpleNamespace(collect=lambda: families))
 
 
 def _outcome(record: Record, entry: Entry) -> OutcomeKind | None:
@@ -146,38 +206,43 @@ def _claimed_at(record: Record, event: events.Answered) -> float | None:
     return record.last_claim.at if event.attempt == record.last_claim.number else None
 
 
-def _gauges(connection: Connection, now: float, destinations: set[str]) -> list[GaugeMetricFamily]:
-    doubts = GaugeMetricFamily("onceward_open_doubts", "Effects in doubt.", labels=["state"])
+def _gauges(connection: Connection, now: float, destinations: set[str]) -> list[_Metric]:
+    doubts: dict[Labels, int] = {}
     oldest = now
     for state in IN_DOUBT:
         wanted = search.Filter(state=state)
-        doubts.add_metric([state], search.count(connection, wanted))
+        doubts[state,] = search.count(connection, wanted)
         for record in search.find(connection, wanted, limit=EARLIEST, oldest_first=True).records:
             oldest = min([oldest, *(attempt.claimed_at for attempt in record.doubts)])
-    counts = overview.attention(connection)
-    people = GaugeMetricFamily("onceward_needs_person", "Effects that wait.", labels=["reason"])
-    for reason in Attention:
-        people.add_metric([reason], counts.get(reason, 0))
+    waiting = overview.attention(connection)
     tripped = [destination for destination, _ in breakers.tripped(connection)]
-    held = GaugeMetricFamily("onceward_breaker_open", "Open breakers.", labels=["destination"])
-    for name in sorted(destinations):
-        held.add_metric([name], tripped.count(name))
     restores = [it for it in controls.in_force(connection) if it.order is Order.RESTORE]
-    restored = GaugeMetricFamily("onceward_restore", "Restores in force.", labels=["declared_by"])
-    own = sum(it.signature == SELF_DECLARED for it in restores)
-    restored.add_metric(["itself"], own)
-    restored.add_metric(["operator"], len(restores) - own)
+    self_declared = sum(it.signature == SELF_DECLARED for it in restores)
     return [
-        held,
-        restored,
-        doubts,
-        people,
-        GaugeMetricFamily(
-            "onceward_oldest_doubt_seconds", "Since the oldest send in doubt.", now - oldest
+        _Metric("open_doubts", "Effects in doubt.", ("state",), doubts),
+        _Metric("oldest_doubt_seconds", "Since the oldest send in doubt.", (), {(): now - oldest}),
+        _Metric(
+            "needs_person",
+            "Effects that wait.",
+            ("reason",),
+            {(reason,): waiting.get(reason, 0) for reason in Attention},
         ),
-        GaugeMetricFamily(
-            "onceward_reconciler_last_pass_timestamp_seconds",
+        _Metric(
+            "breaker_open",
+            "Open breakers.",
+            ("destination",),
+            {(name,): tripped.count(name) for name in destinations},
+        ),
+        _Metric(
+            "restore",
+            "Restores in force.",
+            ("declared_by",),
+            {("itself",): self_declared, ("operator",): len(restores) - self_declared},
+        ),
+        _Metric(
+            "reconciler_last_pass_timestamp_seconds",
             "When the reconciler last finished a pass, or 0.",
-            agenda.marks(connection).get(agenda.RECONCILER, 0),
+            (),
+            {(): agenda.marks(connection).get(agenda.RECONCILER, 0)},
         ),
     ]
