@@ -21,6 +21,7 @@ from onceward.core.model.answers import (
 )
 from onceward.core.model.callers import Caller
 from onceward.core.model.events import Entry, Event, Progressed
+from onceward.core.model.possible_sends import any_unverified, in_record
 from onceward.core.model.record import (
     Attempt,
     Cancel,
@@ -278,7 +279,7 @@ def _answered(record: Record, event: events.Answered, at: float) -> None:
 @rule("a name is ours only if we may have sent it")
 def _exists(record: Record, attempt: Attempt, at: float) -> None:
     # After a reopening, the name may be held by the object that was reversed.
-    others = [each for each in record.doubts if each is not attempt]
+    others = [each for each in record.attempts_in_doubt if each is not attempt]
     if record.proof or (others and not (record.reopenings or record.round.met)):
         record.attempts.remove(attempt)
         _present(record, [] if record.proof else [Match()], Source.REPLY, at)
@@ -300,7 +301,7 @@ def _refused(record: Record, attempt: Attempt, answer: NotSent | Rejected, at: f
     if isinstance(answer, NotSent):
         sends.retry_after = answer.retry_after or 0
         sends.permit |= attempt.permitted and attempt.number == record.last_claim.number
-    if not record.doubts:
+    if not record.attempts_in_doubt:
         waiting.stirred, waiting.held = waiting.stirred or waiting.held is not None, None
         if isinstance(answer, Rejected) and current.end is None:
             current.end = Failure(Ending.REJECTED, answer.reason)
@@ -382,14 +383,14 @@ def _prove_by_another(record: Record) -> None:
 
 @rule("an earlier round's failure settles no later send")
 def _doubt_outlasts(record: Record, event: events.Reversed) -> bool:
-    return bool(event.failed and event.failed != record.reference and record.doubts)
+    return bool(event.failed and event.failed != record.reference and record.attempts_in_doubt)
 
 
 def _found(record: Record, waiting: Open, event: events.Found, at: float) -> None:
     record.findings.append(Finding(len(record.findings) + 1, event.finding, at, event.detail))
     if event.finding is FindingKind.LOST and (sends := record.round.sends):
-        _count_loss(record.round, sends, record.doubts)
-        for attempt in record.doubts:
+        _count_loss(record.round, sends, record.attempts_in_doubt)
+        for attempt in record.attempts_in_doubt:
             attempt.fate = Fate.LOST
         record.round.probes.first_counted = 0
         record.watched_since, waiting.held = at, None
@@ -454,7 +455,8 @@ def _acted(record: Record, waiting: Open, event: events.Action, at: float) -> No
             if record.binding and (current.sends or event.unverified):
                 record.earlier[record.reference] = record.binding.digest
             record.reopenings += 1
-            fresh = Round(Probes(), inherited_at=current.inherited_at * record.inherited)
+            carried = any_unverified(in_record(record))
+            fresh = Round(Probes(), inherited_at=current.inherited_at if carried else 0)
             record.round, record.binding, record.erased = fresh, None, False
             record.pruned = False
         case events.Resolved():

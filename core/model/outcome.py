@@ -1,11 +1,12 @@
 """What a caller is told."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, assert_never
 
 from onceward.core.errors import SendsHeld
+from onceward.core.model.possible_sends import PossibleSend, any_unverified
 from onceward.core.model.record import Ending, Failure, Record
 from onceward.core.model.states import IN_DOUBT, Hold, OutcomeKind, Stage, State
 
@@ -85,12 +86,9 @@ _SUMMARY = {
 
 
 def outcome_of(
-    record: Record, request_id: str, payloads: Mapping[str, str], forgetful: bool
+    record: Record, request_id: str, payloads: Mapping[str, str], possible: Sequence[PossibleSend]
 ) -> Outcome:
-    """Where the effect stands, for a request that agrees with it and is not denied.
-
-    `forgetful` is true if a restored ledger may have lost a send, and nothing has ruled that out.
-    """
+    """Where the effect stands, for a request that agrees with it and is not denied."""
     state = record.state
     if proof := record.proof:
         mine = proof.request_id == request_id
@@ -112,21 +110,20 @@ def outcome_of(
             progress=record.progress,
         )
     if failure := record.failure:
-        unsure = forgetful or record.unaccounted or record.outnumbered
         return Outcome(
             record.effect_id,
             OutcomeKind.FAILED,
             state,
-            _failed(failure, unsure, later=bool(record.progress)),
+            _failed(failure, bool(possible), later=bool(record.progress)),
             progress=record.progress,
-            with_caveat=unsure,
+            with_caveat=bool(possible),
             error_type=failure.error_type,
         )
     if state is State.CANCELLED:
-        return denied(record, record.cancellation or "", forgetful)
+        return denied(record, record.cancellation or "", possible)
     if state in IN_DOUBT:
         return unknown(record, record.hold)
-    if forgetful:
+    if any_unverified(possible):
         return unknown(record, record.hold or Hold.RESTORE)
     why = f" {record.why(record.hold)}" if record.hold else ""
     message = f"Recorded, and not done yet.{why} Check its status later."
@@ -142,8 +139,8 @@ def unknown(record: Record, hold: Hold | None) -> Outcome:
     return Outcome(record.effect_id, OutcomeKind.UNKNOWN, record.state, message, hold=hold)
 
 
-def denied(record: Record, reason: str, forgetful: bool) -> Outcome:
-    unsure = forgetful or record.unaccounted
+def denied(record: Record, reason: str, possible: Sequence[PossibleSend]) -> Outcome:
+    unsure = bool(possible)
     caveat = " (though an earlier send may have happened)" if unsure else ""
     message = f"Refused: {reason.rstrip('.')}{caveat}. Do not retry it or do it another way."
     return Outcome(record.effect_id, OutcomeKind.DENIED, record.state, message, with_caveat=unsure)
@@ -192,18 +189,18 @@ def _done(record: Record, mine: bool) -> str:
 _REOPEN = "Asking again changes nothing; an operator can reopen it."
 
 
-def _failed(failure: Failure, unaccounted: bool, later: bool) -> str:
+def _failed(failure: Failure, unsure: bool, later: bool) -> str:
     match failure.ending:
         case _ if later:
-            caveat = ", but another send may have happened" * unaccounted
+            caveat = ", but another send may have happened" * unsure
             what = f"The destination took it, and then failed it ({failure.reason}){caveat}."
-        case Ending.REJECTED if unaccounted:
+        case Ending.REJECTED if unsure:
             what = f"It was rejected ({failure.reason}), but an earlier send may have happened."
         case Ending.REJECTED:
             what = f"The destination rejected it, so it did not happen ({failure.reason})."
         case Ending.ABANDONED:
             what = f"An operator gave it up without proof either way ({failure.reason})."
-        case Ending.REVERSED if unaccounted:
+        case Ending.REVERSED if unsure:
             what = f"It was undone ({failure.reason}), but another send may have happened."
         case Ending.REVERSED:
             what = f"It happened and was later undone ({failure.reason})."

@@ -1,6 +1,5 @@
 """Everything that the protocol knows about one effect. It is the fold of the effect's events."""
 
-from collections import Counter
 from enum import StrEnum
 from typing import TypeAlias
 
@@ -21,9 +20,6 @@ class Fate(StrEnum):
     """The destination already held the name, and nothing says that it is ours."""
 
 
-_UNSURE = (Fate.OPEN, Fate.DOUBTFUL, Fate.TAKEN)
-
-
 class Attempt(Stored):
     """A claim that was not refused. Refused ones did nothing, so only their events are kept."""
 
@@ -38,6 +34,10 @@ class Attempt(Stored):
     permitted: bool = False
     refusal: Rejected | NotSent | None = None
     """What its sender said, which stands if it is found lost."""
+
+    @property
+    def in_doubt(self) -> bool:
+        return self.fate in (Fate.OPEN, Fate.DOUBTFUL, Fate.TAKEN)
 
 
 class Seen(Stored):
@@ -341,16 +341,10 @@ class Record(Stored):
         return bool(self.round.sends and self.round.sends.permit)
 
     @property
-    def doubts(self) -> list[Attempt]:
-        """The attempts under the current reference that may have landed."""
+    def attempts_in_doubt(self) -> list[Attempt]:
+        """Those under the current reference. They decide the state."""
         reference = self.reference
-        return [
-            each for each in self.attempts if each.fate in _UNSURE and each.reference == reference
-        ]
-
-    @property
-    def taken(self) -> bool:
-        return any(each.fate is Fate.TAKEN for each in self.doubts)
+        return [each for each in self.attempts if each.in_doubt and each.reference == reference]
 
     @property
     def witness(self) -> Sends | None:
@@ -359,33 +353,6 @@ class Record(Stored):
         told = proof and proof.source is not Source.OPERATOR and proof.reference == self.reference
         gone = self.erased or self.reversals or (sends and sends.elsewhere)
         return (sends or Sends(0, 0, keyed=False)) if told and not gone else None
-
-    @property
-    def unaccounted(self) -> bool:
-        """Whether any send may exist unseen, counting those abandoned or lost in a restore."""
-        return self.round.unverified or self.in_question
-
-    @property
-    def inherited(self) -> bool:
-        """Whether code without Onceward may have sent it, and nobody has found out."""
-        return self.round.inherited_at > self.round.released_at and not self.seen
-
-    @property
-    def in_question(self) -> bool:
-        """Whether a claim under any reference may have landed unseen."""
-        return any(
-            each.fate in _UNSURE and each.reference not in self.seen for each in self.attempts
-        )
-
-    @property
-    def outnumbered(self) -> bool:
-        """Whether a person let it be sent again, and fewer objects were seen than may exist."""
-        sends = Counter(
-            each.reference
-            for each in self.attempts
-            if each.fate in (Fate.OPEN, Fate.DOUBTFUL, Fate.OK) and not each.replay
-        )
-        return any(sends[reference] > seen.count for reference, seen in self.seen.items())
 
     @property
     def copies(self) -> int:
@@ -398,7 +365,7 @@ class Record(Stored):
             return State.SETTLED_COMMITTED
         if isinstance(end := self.round.end, Failure):
             return State.SETTLED_FAILED
-        if self.attempts and (doubts := self.doubts):
+        if self.attempts and (doubts := self.attempts_in_doubt):
             sending = any(attempt.fate is Fate.OPEN for attempt in doubts)
             return State.DISPATCHED if sending else State.AMBIGUOUS
         if end:

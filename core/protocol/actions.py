@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from onceward.core import values
 from onceward.core.errors import ActionRefused, InvalidEffect, WorkflowGone
-from onceward.core.model import events
+from onceward.core.model import events, possible_sends
 from onceward.core.model.callers import Signature
 from onceward.core.model.effects import Intent
 from onceward.core.model.holders import maker_of
@@ -138,7 +138,7 @@ def at_rest(record: Record) -> bool:
     return (
         record.state is not None
         and not record.open
-        and (seen or not record.doubts)
+        and (seen or not record.attempts_in_doubt)
         and not record.watched
     )
 
@@ -192,7 +192,7 @@ def act(draft: Draft, verb: Verb, by: Signature, seen: int | None, detail: Detai
             draft.emit(events.Distinguished(by))
         case Verb.RELEASE:
             _hand_over(draft, by)
-            if record.hold is Hold.BLIND and record.doubts:
+            if record.hold is Hold.BLIND and record.attempts_in_doubt:
                 draft.emit(events.ResendAllowed(by))
             draft.emit(events.Released(by))
         case Verb.REVERSE:
@@ -244,7 +244,7 @@ def cancel(draft: Draft, subject: Subject, by: Signature) -> Result:
     draft.name(subject, "")
     # A restored ledger may have forgotten a send, so it can't vouch that there was none.
     draft.emit(events.Cancelled(by, unverified=bool(restore.cover(draft))))
-    too_late = record.proof or record.unaccounted
+    too_late = record.proof or possible_sends.in_record(record)
     return Result.TOO_LATE if too_late else Result.CANCELLED
 
 

@@ -32,7 +32,11 @@ def admit(
     allowed = gate.permission(draft, route.effect_type, caller, intent)
     denial, closed = _denial(record, allowed), record.round.end and not record.open
     undecided = record.resembles and not record.round.end
-    if denial and caller.activity and (undecided or moves.forgetful(draft, route)):
+    if (
+        denial
+        and caller.activity
+        and (undecided or restore.is_unverified(draft, route.declaration))
+    ):
         denial = None  # Its workflow would not read the caveat. The gate still stops any send.
     cover = restore.cover(draft, route.declaration) if denial or closed else None
     if cover and (step := cover.before_refusing(patient=bool(caller.activity))):
@@ -48,7 +52,7 @@ def admit(
     ):
         told = outcome.conflict(record, fields)
     elif denial:
-        told = outcome.denied(record, denial.evidence, moves.forgetful(draft, route))
+        told = moves.denied(draft, route, denial.evidence)
     else:
         if intent and record.state is not State.CANCELLED:
             draft.bind(intent)

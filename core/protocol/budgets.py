@@ -45,4 +45,4 @@ def fits(draft: Draft, charge: Charge) -> bool:
 
 @rule("an effect counts until it is proved not to have happened")
 def counts(record: Record) -> bool:
-    return bool(record.doubts or record.reference in record.seen)
+    return bool(record.attempts_in_doubt or record.reference in record.seen)

@@ -196,7 +196,7 @@ def _record_no_match(
         detail = f"the probe of {route.destination} misses effects that are known to exist"
         draft.emit(events.Found(FindingKind.BLIND, detail))
     elif counts and checked and first and began >= first + declared.probe_gap:
-        numbers = ", ".join(str(attempt.number) for attempt in record.doubts)
+        numbers = ", ".join(str(attempt.number) for attempt in record.attempts_in_doubt)
         draft.emit(events.Found(FindingKind.LOST, f"two probes found no sign of attempt {numbers}"))
 
 
@@ -239,7 +239,7 @@ def _kept(draft: Draft, matches: Sequence[Match]) -> Present:
 def _sighted(draft: Draft, declared: Declaration, presence: events.Event) -> None:
     """A send in doubt that turns out to exist has arrived, which the breaker must hear."""
     record = draft.record
-    doubts = record.doubts if record.open else []
+    doubts = record.attempts_in_doubt if record.open else []
     _weigh(draft, presence)
     if doubts and record.proof:
         breaker.arrived(draft, declared, doubts[0])

@@ -208,7 +208,7 @@ def dedup(record: Record, *, sending: bool, variant: str | None) -> Check:
             cited.append(f"finding {record.classification}")
     elif failure := record.failure:
         cited.append(f"already {failure.ending}")
-    elif doubts := record.doubts:
+    elif doubts := record.attempts_in_doubt:
         cited.append(f"attempt {', '.join(str(attempt.number) for attempt in doubts)} in doubt")
         if sending:
             cited.append("an operator allowed a resend" if record.permit else "key replay")

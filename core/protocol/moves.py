@@ -77,13 +77,12 @@ def waiting(draft: Draft, told: Outcome, wait: Wait) -> Told:
 
 def current_outcome(draft: Draft, route: Route | None, request_id: str = "") -> Outcome:
     """Where the effect stands. `route` is None if this process doesn't declare its type."""
-    return outcome.outcome_of(draft.record, request_id, draft.payloads, forgetful(draft, route))
+    possible = restore.possible_sends(draft, route.declaration if route else None)
+    return outcome.outcome_of(draft.record, request_id, draft.payloads, possible)
 
 
-@rule("a restored ledger admits its doubt")
-def forgetful(draft: Draft, route: Route | None) -> bool:
-    cover = restore.cover(draft, route.declaration if route else None)
-    return cover is not None and not cover.cleared
+def denied(draft: Draft, route: Route, reason: str) -> Outcome:
+    return outcome.denied(draft.record, reason, restore.possible_sends(draft, route.declaration))
 
 
 def variant_of(draft: Draft, intent: Intent | None) -> str | None:

@@ -10,6 +10,7 @@ from onceward.core.model import events
 from onceward.core.model.answers import Flaw, Match
 from onceward.core.model.declaration import Declaration
 from onceward.core.model.identity import Subject
+from onceward.core.model.possible_sends import any_clearable
 from onceward.core.model.record import Fate, Record, Source
 from onceward.core.model.states import FindingKind, Stage
 from onceward.core.protocol import restore
@@ -62,9 +63,8 @@ def sort(draft: Draft, destination: str, declared: Declaration, matches: Sequenc
 @rule("a void object is no match before a first send")
 def _awaits_an_object(draft: Draft, declared: Declaration) -> bool:
     """Whether a send may have made an object whose id is not known."""
-    record, cover = draft.record, restore.cover(draft, declared)
-    unnamed = any(seen.count > len(seen.ids) for seen in record.seen.values())
-    return record.in_question or unnamed or bool(cover and not cover.cleared)
+    unnamed = any(seen.count > len(seen.ids) for seen in draft.record.seen.values())
+    return unnamed or any_clearable(restore.possible_sends(draft, declared))
 
 
 def _flawed(match: Match, declared: Declaration) -> bool:

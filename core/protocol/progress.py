@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from onceward.core.model import events
+from onceward.core.model import events, possible_sends
 from onceward.core.model.answers import Match
 from onceward.core.model.callers import Signature
 from onceward.core.model.declaration import Declaration
@@ -70,7 +70,7 @@ def _fail(draft: Draft, reference: str, match: Match) -> None:
     signature = Signature(record.destination, said)
     draft.emit(events.Reversed(signature, destination_id=match.id, failed=reference))
     detail = f"{match.id or record.stamp(reference)} failed: {said}"
-    if record.unaccounted or record.outnumbered:
+    if possible_sends.in_record(record):
         detail += ". Another send may have happened, so look for it before you reopen"
     draft.emit(events.Found(FindingKind.FAILED_LATER, detail))
 

@@ -1,5 +1,6 @@
 """Shrinking a settled effect to what a repeat, a search and a sweep need."""
 
+from onceward.core.model.possible_sends import any_clearable, in_record
 from onceward.core.model.record import Failure, Record
 from onceward.core.model.states import Stage
 from onceward.core.model.stubs import Made, Stub
@@ -12,7 +13,7 @@ _REASON = 80
 @rule("only what is at rest is pruned")
 def prunable(record: Record) -> bool:
     """Budgets, the sight check and whatever is followed are for the ledger to rule out."""
-    unsure = record.inherited or record.in_question or record.progress is Stage.PENDING
+    unsure = any_clearable(in_record(record)) or record.progress is Stage.PENDING
     return actions.at_rest(record) and not (record.attention or unsure)
 
 

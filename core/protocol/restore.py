@@ -1,6 +1,6 @@
 """There may be a send that the ledger never knew, or has forgotten in a restore.
 
-The rest of the protocol asks only `cover`.
+`possible_sends` says whether there may be one, and `cover` says what would rule it out.
 """
 
 import math
@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from onceward.core.model.controls import Control, Order, Target
 from onceward.core.model.declaration import Declaration, declare
 from onceward.core.model.identity import reference_of
+from onceward.core.model.possible_sends import Cause, PossibleSend, any_unverified, in_record
 from onceward.core.model.record import Record
 from onceward.core.model.states import Hold
 from onceward.core.protocol import marks
@@ -120,6 +121,26 @@ def cover(draft: Draft, declared: Declaration | None = None) -> Cover | None:
         return None
     used = draft.standing.used if times else ()
     return Cover(max(times, default=0), record, declared or _UNKNOWN, draft.now, used)
+
+
+@rule("every send that may exist is admitted")
+def possible_sends(draft: Draft, declared: Declaration | None) -> list[PossibleSend]:
+    """Every send of this effect that may exist, and was never seen."""
+    known = in_record(draft.record)
+    return known + [send for send in _forgotten(draft, declared) if send not in known]
+
+
+def is_unverified(draft: Draft, declared: Declaration | None) -> bool:
+    return any_unverified(possible_sends(draft, declared))
+
+
+@rule("a restored ledger admits its doubt")
+def _forgotten(draft: Draft, declared: Declaration | None) -> list[PossibleSend]:
+    check = cover(draft, declared)
+    if check is None or check.cleared:
+        return []
+    cause = Cause.RESTORE if check.declared_at else Cause.CUTOVER
+    return [PossibleSend(cause, draft.record.reference)]
 
 
 @rule("ending a restore frees only later effects")

@@ -62,11 +62,13 @@ def verdict(look: Look, draft: Draft, declared: Declaration) -> Sight | None:
 def _without_witness(draft: Draft, declared: Declaration) -> Sight:
     """A first send may go, or an account could never get a witness."""
     cover = restore.cover(draft, declared)
-    sent_before = draft.record.doubts or (cover and cover.clearable)
+    sent_before = draft.record.attempts_in_doubt or (cover and cover.clearable)
     return Sight.UNWITNESSED if sent_before else Sight.UNCHECKED
 
 
 @rule("an old witness does not vouch for a frozen index")
 def _frozen(found: float, newest: float, record: Record) -> bool:
     claim = record.last_claim
-    return bool(record.doubts) and any(found <= at < newest for at in (claim.at, claim.deadline))
+    return bool(record.attempts_in_doubt) and any(
+        found <= at < newest for at in (claim.at, claim.deadline)
+    )

@@ -2,7 +2,9 @@
 
 import math
 
+from onceward.core.model.callers import Caller
 from onceward.core.model.declaration import Declaration
+from onceward.core.model.possible_sends import name_is_taken
 from onceward.core.model.record import Record, Sends
 from onceward.core.model.states import IN_DOUBT, Hold, State
 from onceward.core.protocol import breaker, pace, progress, restore
@@ -54,6 +56,14 @@ def next_step(
     return Wait(min((time for time in times if time and time > now), default=None), hold)
 
 
+def next_to_find_out(draft: Draft, declared: Declaration, caller: Caller) -> Step:
+    """For a cancelled effect with a possible send: a probe, a wait, or a hold for a person."""
+    if draft.record.open:
+        return next_step(draft, declared, Permission(caller, ()))
+    cover = restore.cover(draft, declared)
+    return (cover and cover.before_sending()) or Wait(None, Hold.RELEASE)
+
+
 @rule("a replay is not held until its window closes")
 def _held_by_breaker(draft: Draft, declared: Declaration, replay: bool) -> Step | None:
     step, record = breaker.before_sending(draft, declared), draft.record
@@ -67,7 +77,7 @@ def _held_by_breaker(draft: Draft, declared: Declaration, replay: bool) -> Step 
 def _gated(
     record: Record, declared: Declaration, allowed: Permission, hold: Hold | None
 ) -> Hold | None:
-    if record.doubts and allowed.denial:
+    if record.attempts_in_doubt and allowed.denial:
         return _stuck(record, declared)
     return allowed.hold or hold
 
@@ -86,7 +96,7 @@ def _towards_send(
 ) -> Step:
     sends = record.round.sends
     keyed = now < (_replay_until(record, declared) or 0)
-    if record.doubts:
+    if record.attempts_in_doubt:
         if record.round.end or not (keyed or record.permit):
             return Wait(None, _stuck(record, declared))
     elif sends and sends.losses > declared.max_resends and not (keyed or sends.permit):
@@ -129,15 +139,19 @@ def _replay_until(record: Record, declared: Declaration) -> float | None:
     sends = record.round.sends
     if declared.key_window is None or not (sends and sends.keyed):
         return None
-    if declared.key_window == math.inf and record.doubts:
-        return record.doubts[0].claimed_at + LONGEST_REPLAY
+    if declared.key_window == math.inf and record.attempts_in_doubt:
+        return record.attempts_in_doubt[0].claimed_at + LONGEST_REPLAY
     return sends.first_at + declared.key_window * 0.9 - declared.send_timeout
 
 
 @rule("absence counts only past the bound")
 def absence_counts_from(record: Record, declared: Declaration) -> float | None:
     """From when an `ABSENT` probe means something. Any new claim moves this later."""
-    if declared.settle_within is None or record.state is not State.AMBIGUOUS or record.taken:
+    if (
+        declared.settle_within is None
+        or record.state is not State.AMBIGUOUS
+        or name_is_taken(record)
+    ):
         return None
     return record.last_claim.deadline + declared.settle_within
 
@@ -145,7 +159,7 @@ def absence_counts_from(record: Record, declared: Declaration) -> float | None:
 def _stuck(record: Record, declared: Declaration) -> Hold | None:
     """Set if only a person can rule out a doubtful send, the destination having been asked."""
     probes = record.round.probes
-    provable = declared.settle_within is not None and not record.taken
+    provable = declared.settle_within is not None and not name_is_taken(record)
     if not declared.probes or (not provable and probes.latest >= record.last_claim.deadline):
         return Hold.PARKED
     start = absence_counts_from(record, declared) or math.inf
@@ -181,7 +195,7 @@ def next_probe_at(record: Record, declared: Declaration) -> float | None:
 
 def _send_pause(record: Record, sends: Sends, declared: Declaration) -> float:
     # A guarded activity's retry policy paces its attempts, but not the replays that end a doubt.
-    if record.waiter and record.waiter.activity and not record.doubts:
+    if record.waiter and record.waiter.activity and not record.attempts_in_doubt:
         return max(sends.retry_after, pace.SHORTEST_PAUSE)
     longest = min(LONGEST_SEND_PAUSE, (declared.key_window or float("inf")) / 10)
     doubled = pace.SHORTEST_PAUSE * 2.0 ** min(sends.count - 1, 20)

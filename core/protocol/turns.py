@@ -8,6 +8,7 @@ from onceward.core.model.answers import Indeterminate
 from onceward.core.model.callers import Caller, Signature
 from onceward.core.model.declaration import spell
 from onceward.core.model.effects import EffectType, Intent, Route
+from onceward.core.model.possible_sends import any_clearable
 from onceward.core.model.record import Fate, Nobody
 from onceward.core.model.states import Hold, Stage, State
 from onceward.core.protocol import (
@@ -112,8 +113,7 @@ def resume(draft: Draft, token: str, route: Route, retried: bool) -> Move:
         elif last or caller in record.accepted:
             return allowed
     if record.state in (None, State.PERSISTED):
-        forgetful = moves.forgetful(draft, route)
-        return Told(outcome.denied(record, "no accepted request is left", forgetful))
+        return Told(moves.denied(draft, route, "no accepted request is left"))
     return Told(moves.current_outcome(draft, route))
 
 
@@ -134,15 +134,9 @@ def withdraw(draft: Draft, route: Route, intent: Intent, caller: Caller) -> Prob
         return Told(moves.current_outcome(draft, route, (ours and record.proof.request_id) or ""))
     if record.resembles:  # It may have happened as the other effect.
         return Told(outcome.unknown(record, Hold.LOOKALIKE), last=True)
-    cover = restore.cover(draft, route.declaration)
-    if record.open:
-        step = steps.next_step(draft, route.declaration, Permission(caller, ()))
-    elif cover and not cover.cleared:
-        step = cover.before_sending() or Wait(None, Hold.RELEASE)
-    elif record.in_question:
-        step = Wait(None, Hold.RELEASE)
-    else:
+    if not any_clearable(restore.possible_sends(draft, route.declaration)):
         return Told(moves.current_outcome(draft, route))
+    step = steps.next_to_find_out(draft, route.declaration, caller)
     if not isinstance(step, Wait):
         return moves.probe(draft, route, intent)
     if step.hold is Hold.RELEASE or (step.hold is Hold.BLIND and not record.open):
@@ -228,7 +222,7 @@ def _begin(draft: Draft, route: Route) -> Route:
     _expire(draft)
     route = _routed(draft, route)
     if route.effect_type.expires_after and not (
-        draft.record.resembles or moves.forgetful(draft, route)
+        draft.record.resembles or restore.is_unverified(draft, route.declaration)
     ):
         _lapse(draft, route.effect_type)
     progress.begin(draft, route.declaration)
@@ -261,8 +255,8 @@ def _routed(draft: Draft, route: Route) -> Route:
     unaided = replace(route.declaration, probes=False, key_window=None, settle_within=None)
     blind = replace(route, declaration=unaided)
     # An operator's resend speaks for the old destination, and is gated and recorded as the new's.
-    doubted = record.doubts and not (record.permit or (record.proof and not moved))
-    if doubted or (moved and record.destination and moves.forgetful(draft, blind)):
+    doubted = record.attempts_in_doubt and not (record.permit or (record.proof and not moved))
+    if doubted or (moved and record.destination and restore.is_unverified(draft, unaided)):
         return blind
     if moved:
         draft.emit(events.Named(record.subject, route.destination))

@@ -9,7 +9,7 @@ from onceward.core.model.callers import Caller, Signature
 from onceward.core.model.effects import Intent, Route
 from onceward.core.model.record import Record
 from onceward.core.model.states import OutcomeKind, State
-from onceward.core.protocol import actions, moves
+from onceward.core.protocol import actions, moves, restore
 from onceward.core.protocol.admit import differing
 from onceward.core.protocol.draft import Draft
 from onceward.core.protocol.moves import Told
@@ -30,7 +30,7 @@ def unsent(draft: Draft, route: Route) -> bool:
     record = draft.record
     idle = record.state in (None, State.PERSISTED) or record.renewable
     # A look-alike may have happened as the other effect.
-    return idle and not (record.resembles or moves.forgetful(draft, route))
+    return idle and not (record.resembles or restore.is_unverified(draft, route.declaration))
 
 
 @rule("an activity does not fail while another request may send")
@@ -60,9 +60,9 @@ def give_up(draft: Draft, route: Route, intent: Intent, caller: Caller) -> Told:
     if record.open or unsent(draft, route):
         withdraw(draft, route, intent, caller)
     if unsent(draft, route) and not _wanted_by_another(record, caller):
-        told = outcome.denied(record, "its activity gave up, and it was not sent", False)
+        told = moves.denied(draft, route, "its activity gave up, and it was not sent")
         return Told(told, withdrawn=True)
-    if moves.forgetful(draft, route):
+    if restore.is_unverified(draft, route.declaration):
         return Told(outcome.unknown(record, record.hold))
     return Told(moves.current_outcome(draft, route, caller.request_id))
 

@@ -12,6 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from onceward.core import values
+from onceward.core.model import possible_sends
 from onceward.core.model.declaration import spell
 from onceward.core.model.states import Attention, State
 from onceward.core.model.timeline import describe
@@ -92,7 +93,13 @@ _TEMPLATES = Environment(
     undefined=StrictUndefined,
     finalize=_visible,
 )
-_TEMPLATES.globals.update(root=ROOT, states=_STATES, attentions=_ATTENTION, describe=describe)
+_TEMPLATES.globals.update(
+    root=ROOT,
+    states=_STATES,
+    attentions=_ATTENTION,
+    describe=describe,
+    possible_sends=possible_sends.in_record,
+)
 _TEMPLATES.filters.update(
     age=_age,
     shown=_shown,

@@ -213,7 +213,7 @@ def _gauges(connection: Connection, now: float, destinations: set[str]) -> list[
         wanted = search.Filter(state=state)
         doubts[state,] = search.count(connection, wanted)
         for record in search.find(connection, wanted, limit=EARLIEST, oldest_first=True).records:
-            oldest = min([oldest, *(attempt.claimed_at for attempt in record.doubts)])
+            oldest = min([oldest, *(attempt.claimed_at for attempt in record.attempts_in_doubt)])
     waiting = overview.attention(connection)
     tripped = [destination for destination, _ in breakers.tripped(connection)]
     restores = [it for it in controls.in_force(connection) if it.order is Order.RESTORE]

@@ -113,7 +113,9 @@ class Rig:
     async def waits(self, **changes):
         """It is refused for now: neither failed nor in doubt."""
         outcome, made = await self.run(patience=3, **changes)
-        assert (outcome.kind, made, self.record.doubts) == ("pending", [], []), outcome.message
+        assert (outcome.kind, made, self.record.attempts_in_doubt) == ("pending", [], []), (
+            outcome.message
+        )
 
     async def has_failed_later(self):
         outcome, made = await self.later()

@@ -5,6 +5,7 @@ import math
 from collections import Counter, defaultdict
 
 from onceward import Outcome, OutcomeKind, State
+from onceward.core.model.possible_sends import name_is_taken
 from onceward.core.model.states import Attention, FindingKind, Hold
 from onceward.core.protocol.moves import Claim, Told
 from tests.simulator.plan import BUDGET, CAP, FOLLOW_FOR, LIFE, SEND_TIMEOUT
@@ -168,14 +169,16 @@ class Judge:
         if self.trusting() and not (plan.blind or plan.change):
             self.require(FindingKind.BLIND not in found, "a probe that sees was called blind")
         self.require(record.state is not State.DISPATCHED, "a claim never ended")
-        provable = plan.bound and not (self._rerouted(record) or self._undecided() or record.taken)
+        provable = plan.bound and not (
+            self._rerouted(record) or self._undecided() or name_is_taken(record)
+        )
         self.require(record.state is not State.AMBIGUOUS or not provable, "left in doubt")
         if len(live) > 1:
             self.require(record.classification is FindingKind.DUPLICATE, "an unreported duplicate")
         self.require(len(live) > 1 or record.copies <= 1, "a duplicate that does not exist")
         if record.accepted and record.state is State.PERSISTED:
             self.require(record.hold and record.hold.needs_person, "accepted, and left waiting")
-        if plan.outage == "errors" and plan.window == 12 and record.doubts:
+        if plan.outage == "errors" and plan.window == 12 and record.attempts_in_doubt:
             ownerless = record.sender.workflow_id in self.world.terminated  # Only an owner replays.
             replayed = record.round.sends.count > 1
             self.require(replayed or ownerless, "its key's window closed with no replay")
@@ -260,7 +263,7 @@ class Judge:
         in_window = closes and closes > self.world.clock() and not unkeyed
         for_a_person = {
             Hold.PARKED: self._rerouted(record)
-            or (record.taken and not (live and plan.probes and not self._sightless()))
+            or (name_is_taken(record) and not (live and plan.probes and not self._sightless()))
             or not (plan.bound or (live and plan.probes) or (in_window and not record.round.end)),
             Hold.BLIND: self._undecided(),
             Hold.RESENDS_SPENT: plan.bound and not live,

@@ -14,6 +14,7 @@ from onceward.core.model import events, outcome
 from onceward.core.model.answers import Sight
 from onceward.core.model.callers import Caller
 from onceward.core.model.identity import stamp_of
+from onceward.core.model.possible_sends import Cause
 from onceward.core.model.record import Fate
 from onceward.core.model.states import FindingKind
 from onceward.core.protocol import actions, gate, moves
@@ -207,12 +208,12 @@ def a_new_style_applies_at_once(_, record, reference, declared):
 @mutant("every send passes the gate")
 def a_replay_skips_the_gate(original, draft, declared, caller, intent):
     allowed = original(draft, declared, caller, intent)
-    return gate.Permission(caller, ()) if draft.record.doubts else allowed
+    return gate.Permission(caller, ()) if draft.record.attempts_in_doubt else allowed
 
 
 @mutant("a rate cap counts every claim", lambda p: p.capped)
 def a_replay_is_not_capped(original, draft, declared):
-    return None if draft.record.doubts else original(draft, declared)
+    return None if draft.record.attempts_in_doubt else original(draft, declared)
 
 
 @mutant("an approval covers one payload under one reference", lambda p: p.approval)
@@ -326,7 +327,12 @@ def a_restore_forgets_no_reopening(original, cover):
 
 @mutant("a restored ledger admits its doubt", lambda p: p.restore)
 def a_restored_ledger_admits_no_doubt(*_):
-    return False
+    return []
+
+
+@mutant("every send that may exist is admitted", lambda p: p.withdrawals)
+def an_unanswered_send_is_left_off_the_list(original, draft, declared):
+    return [send for send in original(draft, declared) if send.cause is not Cause.UNANSWERED]
 
 
 @mutant(
@@ -350,7 +356,7 @@ def keys_are_never_replayed(*_):
 @mutant("a withdrawal answers only what is proved", lambda p: p.withdrawals)
 def a_withdrawal_does_not_wait(original, draft, **given):
     move = original(draft, **given)
-    return move if draft.record.proof else Told(outcome.denied(draft.record, "withdrawn", False))
+    return move if draft.record.proof else Told(outcome.denied(draft.record, "withdrawn", []))
 
 
 @mutant("only a person rules out what older code may have sent", lambda p: p.inherited and p.bound)
