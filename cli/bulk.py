@@ -11,7 +11,7 @@ import typer
 
 from onceward.cli import lazy
 from onceward.cli.common import app, out, plain, print_json, progress_bar, spread
-from onceward.cli.operating import Detached, Filters, Rehearsed, operate
+from onceward.cli.operating import Detached, DryRun, Filters, operate
 from onceward.core import values
 from onceward.core.errors import ActionRefused, InvalidEffect
 from onceward.core.protocol.actions import Verb
@@ -28,7 +28,7 @@ def bulk(
         Verb, typer.Argument(metavar="VERB", help="Any action but reverse and compensate.")
     ],
     filters: Filters,
-    options: Rehearsed,
+    options: DryRun,
     save: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a dry run's effects, for --only.")
     ] = None,

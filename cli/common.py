@@ -8,7 +8,7 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import is_dataclass
 from functools import wraps
@@ -76,6 +76,12 @@ def show(json: bool, document: object, *parts: str | Text | Table) -> None:
         print_json(document)
     for part in () if json else parts:
         out.print(plain(part) if isinstance(part, str) else part, soft_wrap=isinstance(part, str))
+
+
+def and_more(lines: Sequence[str], total: int) -> list[str]:
+    """The first lines of a list, and how many were left out."""
+    more = total - len(lines)
+    return [*lines, f"  and {more:,} more"] if more > 0 else [*lines]
 
 
 def table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:

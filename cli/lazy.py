@@ -19,13 +19,11 @@ if TYPE_CHECKING:
         issuing,
         rehearsals,
         results,
-        selection,
         settlement,
-        sheets,
-        statement,
         submission,
         views,
     )
+    from onceward.operations.files import effects, selection, statement
     from onceward.operations.operator import Operator
     from onceward.service import config, server
     from onceward.service.config.settings import Settings
@@ -41,9 +39,9 @@ else:
         "onceward.cli": "effect_types",
         "onceward.ledger": "Ledger controls facts history search",
         "onceward.operations": (
-            "adoption bulk export issuing rehearsals results selection settlement sheets "
-            "statement submission views"
+            "adoption bulk export issuing rehearsals results settlement submission views"
         ),
+        "onceward.operations.files": "effects selection statement",
         "onceward.operations.operator": "Operator",
         "onceward.service": "config server",
         "onceward.service.config.settings": "Settings",

@@ -10,7 +10,7 @@ from typing import Annotated, TypeVar
 import typer
 
 from onceward.cli import lazy
-from onceward.cli.common import Json, run
+from onceward.cli.common import Json, run, show
 from onceward.core.errors import ConfigError, InvalidEffect
 from onceward.core.model.callers import Signature, sign
 from onceward.core.model.states import Attention, State
@@ -70,7 +70,7 @@ class Signed:
 
 
 @dataclass(frozen=True)
-class Rehearsed:
+class DryRun:
     """The options of a command that is a dry run until it is told otherwise."""
 
     execute: Annotated[bool, typer.Option("--execute", help="Do it. Needs --reason.")] = False
@@ -84,6 +84,11 @@ class Rehearsed:
         if self.execute and self.reason is None:
             raise InvalidEffect("reason", "--execute needs --reason")
         return Signed(self.reason or "", self.by).signature if self.execute else None
+
+    def report(self, document: dict[str, object], *lines: str) -> None:
+        if not self.execute:
+            lines += ("Nothing was changed. To do it, add --execute --reason TEXT.",)
+        show(self.json, {"executed": self.execute, **document}, *lines)
 
 
 def bound(pairs: list[str] | None) -> dict[str, str]:

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from onceward.cli import lazy
-from onceward.cli.common import app, progress_bar, show, spread
-from onceward.cli.operating import Rehearsed, operate
+from onceward.cli.common import app, progress_bar, spread
+from onceward.cli.operating import DryRun, operate
 from onceward.core.model.declaration import seconds
 
 
@@ -17,30 +17,30 @@ from onceward.core.model.declaration import seconds
 @spread
 def prune(
     older_than: Annotated[str, typer.Option(help='How long unchanged, such as "90d".')],
-    run_: Rehearsed,
+    options: DryRun,
     archive: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="First add their evidence to this JSONL file."),
     ] = None,
 ) -> None:
     """Shrink old, settled effects to stubs. A dry run unless you add --execute."""
-    age, by = seconds("--older-than", older_than), run_.signature
+    age, by = seconds("--older-than", older_than), options.signature
 
     async def work(operator: "lazy.Operator") -> tuple[int, int]:
         pruned = kept = 0
         with ExitStack() as stack:
-            file = stack.enter_context(lazy.export.appending(archive)) if archive and by else None
-            first = partial(lazy.export.archive, operator.ledger, file) if file else None
+            save_first = None
+            if archive and by:
+                file = stack.enter_context(lazy.export.appending(archive))
+                save_first = partial(lazy.export.archive, operator.ledger, file)
             advance = stack.enter_context(progress_bar("Pruning" if by else "Counting", None))
-            async for done, left in lazy.pruning.pages(operator.ledger, age, by, first):
+            async for done, left in lazy.pruning.pages(operator.ledger, age, by, save_first):
                 pruned, kept = pruned + done, kept + left
                 for _ in range(done):
                     advance()
         return pruned, kept
 
-    pruned, kept = operate(run_.ledger, work)
-    lines = [
-        f"{pruned:,} {'pruned' if by else 'to prune'}, and {kept:,} as old that are still needed."
-    ]
-    lines += [] if by else ["Nothing was changed. To do it, add --execute --reason TEXT."]
-    show(run_.json, {"executed": bool(by), "pruned": pruned, "kept": kept}, *lines)
+    pruned, kept = operate(options.ledger, work)
+    verb = "pruned" if by else "to prune"
+    summary = f"{pruned:,} {verb}, and {kept:,} as old that are still needed."
+    options.report({"pruned": pruned, "kept": kept}, summary)

@@ -1,13 +1,14 @@
 """Settling effects in doubt from a provider's statement."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from onceward.cli import lazy
-from onceward.cli.common import Where, app, out, plain, show, spread
-from onceward.cli.operating import Filters, Rehearsed, operate
+from onceward.cli.common import Where, and_more, app, progress_bar, spread
+from onceward.cli.operating import DryRun, Filters, operate
 
 SHOWN = 10
 _COVERS = "The file covers only effects"
@@ -18,7 +19,7 @@ _COVERS = "The file covers only effects"
 def settle(
     file: Annotated[Path, typer.Argument(help="The provider's export, as CSV.")],
     destination: Annotated[str, typer.Option(metavar="NAME", help="Whose export it is.")],
-    options: Rehearsed,
+    options: DryRun,
     reference_column: Annotated[
         str, typer.Option(metavar="HEADING", help="The column of Onceward's references.")
     ] = "reference",
@@ -36,21 +37,26 @@ def settle(
     signature = options.signature
     covered = Filters(scope=scope, destination=destination, since=since, until=until).wanted
     rows, unmatched = lazy.statement.read(file, encoding, reference_column, id_column, where or ())
-    report = operate(
-        options.ledger, lambda operator: lazy.settlement.settle(operator, rows, covered, signature)
+    with progress_bar("Marking done" if signature else "Comparing", None) as advance:
+        report = operate(
+            options.ledger,
+            lambda operator: lazy.settlement.settle(operator, rows, covered, signature, advance),
+        )
+    options.report(
+        {"destination": destination, "unmatched": unmatched, **vars(report)},
+        *(f"No row has --where {condition}" for condition in unmatched),
+        *_describe(report, options.execute),
     )
-    run = {"destination": destination, "executed": options.execute, "unmatched": unmatched}
-    show(options.json, run | vars(report), *(f"No row has --where {it}" for it in unmatched))
-    if not options.json:
-        _print(report, options.execute)
-    futile = where and set(where) == set(unmatched)
-    raise typer.Exit(1 if report.refused or report.twice or report.differing or futile else 0)
+    chose_nothing = where and set(where) == set(unmatched)
+    failed = report.refused or report.twice or report.differing or chose_nothing
+    raise typer.Exit(1 if failed else 0)
 
 
-def _print(report: "lazy.settlement.Report", executed: bool) -> None:
-    out.print(f"{report.rows:,} rows. {report.agreed:,} effects already agree with them.")
-    out.print(f"{'Marked' if executed else 'To mark'} done: {len(report.settled):,}")
-    _print_some([] if executed else report.settled)
+def _describe(report: "lazy.settlement.Report", executed: bool) -> Iterator[str]:
+    yield f"{report.rows:,} rows. {report.agreed:,} effects already agree with them."
+    yield f"{'Marked' if executed else 'To mark'} done: {len(report.settled):,}"
+    if not executed:
+        yield from _listed(report.settled)
     for title, items in (
         ("In the file, but not marked done", report.refused),
         ("In the file more than once", report.twice),
@@ -59,25 +65,24 @@ def _print(report: "lazy.settlement.Report", executed: bool) -> None:
         ("In doubt or done, and not in the file", report.missing),
     ):
         if items:
-            out.print(f"{title}: {len(items):,}")
-            _print_some(items)
+            yield f"{title}: {len(items):,}"
+            yield from _listed(items)
     if report.missing:
-        out.print("A file never proves absence, so those that it lacks are left as they are.")
-    if report.settled and not executed:
-        out.print("Nothing was changed. To do it, add --execute --reason TEXT.")
+        yield "A file never proves absence, so those that it lacks are left as they are."
 
 
-def _print_some(items: "list[lazy.settlement.Item]") -> None:
-    for item in items[:SHOWN]:
-        parts = (
-            item.lines and f"line {', '.join(map(str, item.lines[:SHOWN]))}",
-            item.effect_id and item.effect_id[:12],
-            ", ".join((item.identity or {}).values()),
-            not item.lines and item.state,
-            item.reference,
-            ", ".join(item.destination_ids[:SHOWN]),
-            item.message,
-        )
-        out.print(plain("  " + "  ".join(str(part) for part in parts if part)), soft_wrap=True)
-    if len(items) > SHOWN:
-        out.print(f"  and {len(items) - SHOWN:,} more, which --json lists", style="dim")
+def _listed(items: "list[lazy.settlement.Item]") -> list[str]:
+    return and_more([_line(item) for item in items[:SHOWN]], len(items))
+
+
+def _line(item: "lazy.settlement.Item") -> str:
+    parts = (
+        item.lines and f"line {', '.join(map(str, item.lines[:SHOWN]))}",
+        item.effect_id and item.effect_id[:12],
+        ", ".join((item.identity or {}).values()),
+        not item.lines and item.state,
+        item.reference,
+        ", ".join(item.destination_ids[:SHOWN]),
+        item.message,
+    )
+    return "  " + "  ".join(str(part) for part in parts if part)

@@ -1,10 +1,10 @@
-"""Submitting a file of effects."""
+"""Submitting a file of effects, and adopting a file of those that have happened."""
 
 import logging
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -14,35 +14,34 @@ from onceward.cli.common import (
     ConfigFile,
     Json,
     Where,
+    and_more,
     app,
     progress_bar,
     run,
     show,
     spread,
 )
-from onceward.cli.operating import Rehearsed, operate
+from onceward.cli.operating import DryRun, operate
 from onceward.core.model.effects import type_of
 from onceward.core.protocol.adoption import Adoption
-from onceward.operations.cells import Mark
+from onceward.operations.files.cells import DecimalMark
 
 
 @dataclass(frozen=True)
 class Source:
     file: Annotated[Path, typer.Argument(help="CSV or JSON Lines, with one effect to a row.")]
     scope: Annotated[str, typer.Option(help="The scope of every effect.")]
-    decimal_mark: Annotated[Mark | None, typer.Option(help="How a CSV writes amounts.")] = None
+    decimal_mark: Annotated[DecimalMark | None, typer.Option(help="How a CSV writes amounts.")] = (
+        None
+    )
     ignore_column: Annotated[
         list[str] | None, typer.Option(help="A column to leave out. Repeatable.")
     ] = None
     encoding: Annotated[str, typer.Option(help="If not UTF-8 or UTF-16, such as cp1252.")] = ""
 
     @property
-    def how(self) -> dict[str, Any]:
-        return {
-            "encoding": self.encoding,
-            "mark": self.decimal_mark,
-            "ignored": self.ignore_column or (),
-        }
+    def read_options(self) -> "lazy.effects.ReadOptions":
+        return lazy.effects.ReadOptions(self.encoding, self.decimal_mark, self.ignore_column or ())
 
 
 @app.command()
@@ -64,12 +63,13 @@ def submit(
     json: Json = False,
 ) -> None:
     """Check every row of a file, then perform each once. Safe to run twice."""
-    loaded, sheets = lazy.config.load(config), lazy.sheets
+    loaded = lazy.config.load(config)
     model, file = loaded.model(effect_type), source.file
-    rows = sheets.read(file, model, source.scope, **source.how)
+    rows = list(lazy.effects.EffectRows(file, model, source.scope, source.read_options))
     lazy.Routes(loaded.routes)[type_of(model).name].account(rows[0].intent.subject.scope)
     if dry_run:
-        totals = [f"Total of {field}: {sum_}" for field, sum_ in sheets.totals(model, rows).items()]
+        sums = lazy.effects.sums(model, rows)
+        totals = [f"Total of {field}: {total}" for field, total in sums.items()]
         valid = f"Valid rows: {len(rows):,}. Nothing was sent."
         return show(json, {"effects": [row.view for row in rows]}, valid, *totals)
     report = report or file.with_name(f"{file.name}.outcomes.csv")
@@ -99,7 +99,7 @@ def submit(
 @spread
 def adopt(
     source: Source,
-    run_: Rehearsed,
+    options: DryRun,
     effect_type: Annotated[
         str | None,
         typer.Option("--type", help="A declared type, or MODULE:FUNCTION for one with @once."),
@@ -108,36 +108,37 @@ def adopt(
     where: Where = None,
 ) -> None:
     """Record effects that happened before Onceward. A dry run unless you add --execute."""
-    by, adoption = run_.signature, lazy.adoption
-    model, destination = lazy.effect_types.model_of(effect_type, source.scope, config)
-    how = lazy.sheets.Reading(
-        **source.how, with_ids=True, where=where or (), most_rows=adoption.MOST_ROWS
+    by, adoption = options.signature, lazy.adoption
+    model, route = lazy.effect_types.model_of(effect_type, source.scope, config)
+    read_options = replace(
+        source.read_options, happened=True, where=where or (), max_rows=adoption.MAX_ROWS
     )
     with progress_bar("Checking", None) as advance:
-        rows = lazy.sheets.Rows(source.file, model, source.scope, how, "adopted", advance)
+        rows = lazy.effects.EffectRows(source.file, model, source.scope, read_options, advance)
     with progress_bar("Adopting" if by else "Comparing", rows.count) as advance:
         report = operate(
-            run_.ledger, lambda it: adoption.run(it.ledger, model, destination, rows, by, advance)
+            options.ledger,
+            lambda operator: adoption.run(operator.ledger, model, route, rows, by, advance),
         )
-    new, known, differs = (report.counts[each] for each in Adoption)
-    lines = [f"line {it['line']}: {it['message']}" for it in report.differences[:50]]
-    lines += [f"and {differs - 50:,} more"] if differs > 50 else []
-    done = f"{new:,} {'adopted' if by else 'to adopt'}"
-    lines.append(f"{done}, {known:,} already in the ledger, {differs:,} that are left alone.")
-    lines += [] if by else ["Nothing was changed. To do it, add --execute --reason TEXT."]
-    counts = {"executed": bool(by), "adopted": new, "known": known, "differs": differs}
-    show(run_.json, counts | {"differences": report.differences}, *lines)
+    new, known, differs = (report.counts[verdict] for verdict in Adoption)
+    differences = [asdict(difference) for difference in report.differences]
+    options.report(
+        {"adopted": new, "known": known, "differs": differs, "differences": differences},
+        *and_more([f"line {it.line}: {it.message}" for it in report.differences[:50]], differs),
+        f"{new:,} {'adopted' if by else 'to adopt'}, {known:,} already in the ledger, "
+        f"{differs:,} that are left alone.",
+    )
     raise typer.Exit(1 if differs else 0)
 
 
 def _summarise(submission: "lazy.submission.Submission", report: Path, json: bool) -> bool:
     results = submission.results()
     counts = Counter(str(each["outcome"]) for each in results)
-    undone = submission.undone()
-    lines = [f"line {each['line']}: {each['outcome']}: {each['message']}" for each in undone[:10]]
+    not_done = submission.not_done()
+    lines = [f"line {each['line']}: {each['outcome']}: {each['message']}" for each in not_done[:10]]
     tally = ", ".join(f"{count:,} {outcome}" for outcome, count in counts.most_common())
     lines.append(f"{tally}. Each row's outcome is in {report}")
     if counts.keys() & {"pending", "unknown"}:
         lines.append("Unfinished rows go on while a worker runs. Submit the file again to see.")
     show(json, {"counts": dict(counts), "out": str(report), "rows": results}, *lines)
-    return not undone
+    return not not_done

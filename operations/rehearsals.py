@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from onceward.core.model.record import Record
-from onceward.operations import selection
+from onceward.operations.files import selection
 
 KEPT_FOR = 24 * 3600
 
@@ -24,7 +24,7 @@ class Rehearsal:
             for file in self._home.glob("dry-run-*.csv"):
                 if file == self._file or _stale(file):
                     file.unlink(missing_ok=True)
-            selection.save(self._file, records, ("effect_id", "version"))
+            selection.save(self._file, records)
         except OSError:
             return False
         return True

@@ -1,10 +1,10 @@
 """Seeing a file's rows through, and the report of what became of each."""
 
-import asyncio
 import math
 import time
 import uuid
 from collections.abc import Callable
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,11 @@ from onceward.core.model.lookalikes import mistyped
 from onceward.core.model.outcome import Outcome, flat, unreachable
 from onceward.core.protocol.admit import differing
 from onceward.ledger import Ledger, names, search
+from onceward.operations import runner
 from onceward.operations.export import csv_text
-from onceward.operations.sheets import Row
+from onceward.operations.files.effects import EffectRow
 from onceward.worker.intake import Intake
 
-AT_ONCE = 400
 SAMPLE = 100
 COLUMNS = ("outcome", "destination_id", "reference", "effect_id", "message")
 _INTERRUPTED = "Interrupted, so this may have happened. Submit the file again to find out."
@@ -27,49 +27,44 @@ _NOT_SUBMITTED = "This run did not reach the row. Submit the file again."
 
 
 class Submission:
-    def __init__(self, rows: list[Row]) -> None:
+    def __init__(self, rows: list[EffectRow]) -> None:
         self.rows = rows
         self._outcomes: dict[int, Outcome] = {}
 
     async def run(self, intake: Intake, wait: float, advance: Callable[[], None]) -> None:
         await intake.engine.vet(self.rows[0].intent.subject)
-        # Shared by the lanes, so that rows held for approval cost one wait between them.
-        patient_until = time.monotonic() + wait
-        remaining, down = iter(self.rows), False
+        # Shared by the rows, so that those held for approval cost one wait between them.
+        give_up_at = time.monotonic() + wait
+        ledger_up = True
 
-        async def lane() -> None:
-            nonlocal patient_until, down
-            while not down and (row := next(remaining, None)):
-                effect_id = row.intent.subject.effect_id
-                told = Outcome(effect_id, OutcomeKind.UNKNOWN, None, _INTERRUPTED)
-                try:
-                    patience = max(0, patient_until - time.monotonic())
-                    told = await intake.submit(row.intent, Caller(uuid.uuid4().hex), patience)
-                except LedgerUnavailable:
-                    told, down = unreachable(effect_id), True
-                finally:
-                    self._outcomes[row.line] = told
-                if told.kind.final:
-                    patient_until = time.monotonic() + wait
-                advance()
+        async def submit(row: EffectRow) -> None:
+            nonlocal give_up_at, ledger_up
+            effect_id = row.intent.subject.effect_id
+            self._outcomes[row.line] = Outcome(effect_id, OutcomeKind.UNKNOWN, None, _INTERRUPTED)
+            try:
+                time_left = max(0, give_up_at - time.monotonic())
+                outcome = await intake.submit(row.intent, Caller(uuid.uuid4().hex), time_left)
+            except LedgerUnavailable:
+                outcome, ledger_up = unreachable(effect_id), False
+            self._outcomes[row.line] = outcome
+            if outcome.kind.final:
+                give_up_at = time.monotonic() + wait
 
-        async with asyncio.TaskGroup() as lanes:
-            for _ in range(min(AT_ONCE, len(self.rows))):
-                lanes.create_task(lane())
+        await runner.run(takewhile(lambda _: ledger_up, self.rows), submit, advance=advance)
 
     def results(self) -> list[dict[str, Any]]:
         results = []
         for row in self.rows:
             subject = row.intent.subject
-            if told := self._outcomes.get(row.line):
-                view = flat(told)
+            if outcome := self._outcomes.get(row.line):
+                view = flat(outcome)
             else:
                 view = {"outcome": "not_submitted", "message": _NOT_SUBMITTED}
             known = {"line": row.line, "identity": subject.identity, "effect_id": subject.effect_id}
             results.append(known | view)
         return results
 
-    def undone(self) -> list[dict[str, Any]]:
+    def not_done(self) -> list[dict[str, Any]]:
         done = (OutcomeKind.COMMITTED, OutcomeKind.DUPLICATE)
         return [each for each in self.results() if each["outcome"] not in done]
 
@@ -83,7 +78,7 @@ class Submission:
         path.write_text(csv_text(table), encoding="utf-8-sig", newline="")
 
 
-async def check_scope(ledger: Ledger, rows: list[Row]) -> None:
+async def check_scope(ledger: Ledger, rows: list[EffectRow]) -> None:
     """Under a misspelt scope, a file that has been paid would be paid again."""
     scope = rows[0].intent.subject.scope
     if await ledger.read(names.known, Target.SCOPE, scope):

@@ -9,7 +9,9 @@ from onceward import ConfigError, OutcomeKind
 from onceward.cli import effect_types
 from onceward.core.protocol.adoption import Adoption
 from onceward.ledger import Ledger
-from onceward.operations import adoption, sheets
+from onceward.operations import adoption, runner
+from onceward.operations.files.effects import EffectRows, ReadOptions
+from onceward.operations.files.reader import UnusableFile
 from tests.support.command import onceward
 from tests.support.counter import BLIND, FIRST, Till, counter_in
 from tests.support.pad import ANA, Refund
@@ -45,7 +47,7 @@ async def counter(tmp_path):
 def adopt(counter, tmp_path):
     async def adopt(content, by=ANA, **how):
         (path := tmp_path / "old.csv").write_text(content)
-        rows = sheets.Rows(path, Refund, "acme", sheets.Reading(with_ids=True, **how), "adopted")
+        rows = EffectRows(path, Refund, "acme", ReadOptions(happened=True, **how))
         route = counter.engine.routes["refund.create"]
         return await adoption.run(counter.ledger, Refund, route, rows, by, lambda: None)
 
@@ -95,8 +97,8 @@ async def test_a_row_that_differs_is_reported_and_the_rest_go_in(
     report = await adopt(f"{HEAD}1,5,\n{row}\n")
     assert report.counts == {Adoption.NEW: 1, Adoption.DIFFERS: 1}
     [difference] = report.differences
-    assert difference["line"] == 3
-    assert message in difference["message"]
+    assert difference.line == 3
+    assert message in difference.message
     assert await counter.record() == before
 
 
@@ -119,7 +121,7 @@ async def test_a_row_that_failed_is_left_alone_and_can_still_be_paid(
 ):
     report = await adopt(content, ignored=ignored)
     assert report.counts == {Adoption.NEW: 1, Adoption.DIFFERS: 1}
-    assert [each["line"] for each in report.differences] == [3]
+    assert [each.line for each in report.differences] == [3]
     assert (await counter.run(FIRST)).kind is OutcomeKind.COMMITTED
     assert len(counter.till.made) == 1
 
@@ -128,7 +130,7 @@ async def test_where_chooses_and_vouches_but_hides_no_failure(adopt):
     rows = "1,5,a,Betaald\n2,5,b,Betaald\n2,5,b,failed\n3,5,c,Open\n"
     report = await adopt(f"{HEAD.strip()},Status\n{rows}", where=["status=betaald"])
     assert report.counts == {Adoption.NEW: 1, Adoption.DIFFERS: 1}
-    assert report.differences[0]["message"].startswith("line 4: 'Status' is 'failed'")
+    assert report.differences[0].message.startswith("line 4: 'Status' is 'failed'")
 
 
 async def test_what_waits_to_be_sent_is_then_not_sent(counter, adopt):
@@ -140,8 +142,8 @@ async def test_what_waits_to_be_sent_is_then_not_sent(counter, adopt):
 
 @pytest.mark.parametrize("last", ["x,five,", "9410,180,", "x,5,1.2E+11"])
 async def test_one_bad_row_at_the_end_stops_them_all(counter, adopt, last):
-    good = "".join(f"{9410 + n},180,\n" for n in range(adoption.AT_ONCE + 1))
-    with pytest.raises(sheets.UnusableFile, match=f"line {adoption.AT_ONCE + 3}"):
+    good = "".join(f"{9410 + n},180,\n" for n in range(runner.AT_ONCE + 1))
+    with pytest.raises(UnusableFile, match=f"line {runner.AT_ONCE + 3}"):
         await adopt(HEAD + good + last)
     assert await counter.ledger.history(counter.effect_id) is None
 

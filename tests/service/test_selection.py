@@ -3,8 +3,8 @@
 import pytest
 
 from onceward.core.errors import ConfigError
-from onceward.operations import selection
-from onceward.operations.tabular import UnusableFile
+from onceward.operations.files import selection
+from onceward.operations.files.reader import UnusableFile
 
 A, B = "a" * 64, "0" * 63 + "b"
 

@@ -19,10 +19,11 @@ from onceward.core.protocol.actions import Verb, legal
 from onceward.core.protocol.moves import Claim
 from onceward.ledger import Ledger, controls, search
 from onceward.ledger.search import Filter
-from onceward.operations import bulk, settlement, statement
+from onceward.operations import bulk, settlement
+from onceward.operations.files import statement
+from onceward.operations.files.reader import UnusableFile
+from onceward.operations.files.statement import StatementRow
 from onceward.operations.operator import Operator
-from onceward.operations.settlement import Row
-from onceward.operations.tabular import UnusableFile
 from onceward.testing.proxy import Action, Fault
 from tests.support.command import onceward
 from tests.support.pad import ANA, Refund
@@ -65,7 +66,7 @@ class Books:
         return (await self.operator.act(verb, record.effect_id, ANA, version, **given)).record
 
     async def settle(self, *pairs, by=ANA, **covered):
-        rows = [Row(line, *pair) for line, pair in enumerate(pairs, 2)]
+        rows = [StatementRow(line, *pair) for line, pair in enumerate(pairs, 2)]
         return await settlement.settle(
             self.operator, rows, Filter(destination="bank", **covered), by
         )

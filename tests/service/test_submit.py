@@ -9,9 +9,11 @@ import pytest
 
 from onceward.core.errors import ConfigError
 from onceward.core.model.effects import Effect, Identity, Wording
-from onceward.operations import sheets
-from onceward.operations.cells import Mark
-from onceward.operations.submission import AT_ONCE, Submission, check_report
+from onceward.operations.files.cells import DecimalMark
+from onceward.operations.files.effects import EffectRows, ReadOptions
+from onceward.operations.files.reader import UnusableFile
+from onceward.operations.runner import AT_ONCE
+from onceward.operations.submission import Submission, check_report
 from tests.support.service import Service
 
 HEAD = "order_id,amount\n"
@@ -33,7 +35,7 @@ def read(tmp_path):
     def read(content, model=Refund, **options):
         path = tmp_path / "refunds.csv"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return sheets.read(path, model, "acme", **options)
+        return list(EffectRows(path, model, "acme", ReadOptions(**options)))
 
     return read
 
@@ -80,7 +82,7 @@ def test_saved_forms_give_the_same_effects(read, content):
     ],
 )
 def test_a_refusal_names_the_cause(read, content, cause):
-    with pytest.raises(sheets.UnusableFile, match=cause):
+    with pytest.raises(UnusableFile, match=cause):
         read(content)
 
 
@@ -90,13 +92,13 @@ def sheet(rows):
 
 @pytest.mark.parametrize("cell", ["25.00", "25,00", "25.0", "25.5", "2.5e1", "1.000", "0.0000001"])
 def test_cents_with_a_decimal_mark_are_refused(read, cell):
-    with pytest.raises(sheets.UnusableFile, match=f"line 3, column amount: '{cell}'"):
+    with pytest.raises(UnusableFile, match=f"line 3, column amount: '{cell}'"):
         read(sheet(f"a;2500|b;{cell}"), Payout)
 
 
 @pytest.mark.parametrize("value", ["25.00", "2.5e1", '"25.00"', '"1.000"', "true"])
 def test_cents_in_json_are_an_integer(read, value):
-    with pytest.raises(sheets.UnusableFile, match=r"line 1, column amount: .* whole number"):
+    with pytest.raises(UnusableFile, match=r"line 1, column amount: .* whole number"):
         read(f'{{"order_id": "a", "amount": {value}}}', Payout)
 
 
@@ -105,14 +107,14 @@ def test_cents_in_json_are_an_integer(read, value):
     [
         (sheet("a;1000"), None),
         (sheet("a;1 000"), None),
-        (sheet("a;1.000"), Mark.COMMA),
+        (sheet("a;1.000"), DecimalMark.COMMA),
         (sheet("a;1,000|b;1,000,000"), None),
         ('{"order_id": "a", "amount": 1000}', None),
         ('{"order_id": "a", "amount": "1000"}', None),
     ],
 )
 def test_plain_cents_are_read(read, content, mark):
-    assert read(content, Payout, mark=mark)[0].view["fields"]["amount"] == 1000
+    assert read(content, Payout, decimal_mark=mark)[0].view["fields"]["amount"] == 1000
 
 
 @pytest.mark.parametrize(
@@ -149,7 +151,7 @@ def test_plain_cents_are_read(read, content, mark):
     ],
 )
 def test_a_row_of_totals_is_refused(read, rows, lines):
-    with pytest.raises(sheets.UnusableFile) as refusal:
+    with pytest.raises(UnusableFile) as refusal:
         read(sheet(rows))
     named = re.findall(r"line (\d+)[:,] .* row of totals", str(refusal.value))
     assert sorted(map(int, named)) == lines
@@ -175,7 +177,7 @@ def test_a_row_that_is_only_a_sum_or_only_odd_is_paid(read, rows):
 
 def test_options_settle_what_the_file_does_not(read):
     content = b"order_id;amount;Who\n\xe9;1.234;x"
-    (row,) = read(content, encoding="cp1252", mark=Mark.COMMA, ignored=["who"])
+    (row,) = read(content, encoding="cp1252", decimal_mark=DecimalMark.COMMA, ignored=["who"])
     assert json.loads(row.intent.payload) == {"order_id": "\xe9", "amount": 1234}
 
 

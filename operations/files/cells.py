@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from decimal import Decimal
 from enum import StrEnum
 
-from onceward.operations.tabular import shown
+from onceward.operations.files.reader import quoted
 
 
-class Mark(StrEnum):
+class DecimalMark(StrEnum):
     POINT = "."
     COMMA = ","
 
@@ -19,7 +19,7 @@ _NUMBERS = {
         rf"[+-]?([0-9]+|[1-9][0-9]{{0,2}}(?P<by>[{other} '\u2019])[0-9]{{3}}((?P=by)[0-9]{{3}})*)"
         rf"([{mark}][0-9]+)?"
     )
-    for mark, other in ((Mark.POINT, ","), (Mark.COMMA, "."))
+    for mark, other in ((DecimalMark.POINT, ","), (DecimalMark.COMMA, "."))
 }
 _ERROR = re.compile(r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!|SPILL!|##+)")
 # 1.23E+11, 9410.0 and 1,234,567.
@@ -32,12 +32,12 @@ _TOTAL = re.compile(
     rf"( (in )?({_CURRENCY}))?( ?:)?",
     re.IGNORECASE,
 )
-_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 def text(cell: str) -> str:
     if _ERROR.fullmatch(cell):
-        raise ValueError(f"{shown(cell)} is a spreadsheet's error, not a value")
+        raise ValueError(f"{quoted(cell)} is a spreadsheet's error, not a value")
     # How exports keep a spreadsheet from dropping leading zeros.
     return guarded[1] if (guarded := re.fullmatch(r'="([^"]*)"', cell)) else cell
 
@@ -46,57 +46,48 @@ def identity(cell: str) -> str:
     """Another spelling would be another effect, and so a second payment."""
     if _REFORMATTED.fullmatch(cell):
         raise ValueError(
-            f"{shown(cell)} looks like an id that a spreadsheet turned into a number; "
+            f"{quoted(cell)} looks like an id that a spreadsheet turned into a number; "
             "format the column as text and fill it again from the source"
         )
     if cell.startswith(("'", "=")) or not cell.isprintable():
-        raise ValueError(f"{shown(cell)} has a leading ' or =, or a hidden character; remove it")
+        raise ValueError(f"{quoted(cell)} has a leading ' or =, or a hidden character; remove it")
     if _TOTAL.fullmatch(cell):
-        raise ValueError(f"{shown(cell)} looks like a row of totals; remove the row")
+        raise ValueError(f"{quoted(cell)} looks like a row of totals; remove the row")
     return cell
 
 
-def look(id_: str) -> str:
-    """Equal for ids that look alike: addresses, numbers, codes, or words of one kind."""
-    if "@" in id_ or id_.isdigit():
-        return "@" if "@" in id_ else "0"
-    if re.fullmatch(r"(?=.*\d)[\w#./+=-]+", id_, re.ASCII):
-        return "#"
-    return "".join(sorted(set(map(unicodedata.category, id_))))
+def boolean(cell: str) -> bool:
+    if cell.lower() not in _BOOLEANS:
+        raise ValueError(f"{quoted(cell)} must be true or false")
+    return _BOOLEANS[cell.lower()]
 
 
-def truth(cell: str) -> bool:
-    if cell.lower() not in _TRUTH:
-        raise ValueError(f"{shown(cell)} must be true or false")
-    return _TRUTH[cell.lower()]
-
-
-def marks_shown(column: Iterable[str]) -> set[Mark]:
+def marks_shown(column: Iterable[str]) -> set[DecimalMark]:
     """The decimal marks of those cells that can be read in only one way."""
     return {mark for found in map(_readings, column) if len(found) == 1 for mark in found}
 
 
-def number(cell: str, marks: set[Mark]) -> Decimal:
+def number(cell: str, marks: set[DecimalMark]) -> Decimal:
     found = _readings(cell)
     if not found:
         raise ValueError(
-            f"{shown(cell)} is not a plain number such as 1234.50; "
+            f"{quoted(cell)} is not a plain number such as 1234.50; "
             "leave out currency signs, units, brackets and exponents"
         )
     if len(set(found.values())) == 1 and len(found) == 2:
-        return found[Mark.POINT]
+        return found[DecimalMark.POINT]
     if len(marks) > 1:
-        raise ValueError(f"{shown(cell)} is in a column that mixes decimal points and commas")
+        raise ValueError(f"{quoted(cell)} is in a column that mixes decimal points and commas")
     if not marks:
         either = " or ".join(map(str, found.values()))
-        raise ValueError(f"{shown(cell)} could be {either}; say which with --decimal-mark . or ,")
+        raise ValueError(f"{quoted(cell)} could be {either}; say which with --decimal-mark . or ,")
     (mark,) = marks
     if mark not in found:
-        raise ValueError(f"{shown(cell)} does not fit --decimal-mark {mark}")
+        raise ValueError(f"{quoted(cell)} does not fit --decimal-mark {mark}")
     return found[mark]
 
 
-def _readings(cell: str) -> dict[Mark, Decimal]:
+def _readings(cell: str) -> dict[DecimalMark, Decimal]:
     cell = "".join(" " if unicodedata.category(c) == "Zs" else c for c in cell)
     cell = re.sub(r"^([+-]?)(?=[.,][0-9])", r"\g<1>0", cell.replace("\u2212", "-"))
     return {
