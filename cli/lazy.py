@@ -17,13 +17,13 @@ if TYPE_CHECKING:
         bulk,
         export,
         issuing,
-        rehearsals,
         results,
         settlement,
         submission,
         views,
     )
     from onceward.operations.files import effects, selection, statement
+    from onceward.operations.last_plan import LastPlan
     from onceward.operations.operator import Operator
     from onceward.service import config, server
     from onceward.service.config.settings import Settings
@@ -38,10 +38,9 @@ else:
         "onceward.activities.routes": "Routes",
         "onceward.cli": "effect_types",
         "onceward.ledger": "Ledger controls facts history search",
-        "onceward.operations": (
-            "adoption bulk export issuing rehearsals results settlement submission views"
-        ),
+        "onceward.operations": ("adoption bulk export issuing results settlement submission views"),
         "onceward.operations.files": "effects selection statement",
+        "onceward.operations.last_plan": "LastPlan",
         "onceward.operations.operator": "Operator",
         "onceward.service": "config server",
         "onceward.service.config.settings": "Settings",

@@ -43,8 +43,6 @@ def list_effects(
     out.print(table if page.records else "No effect matches.")
     if page.near:
         out.print(plain(f"Did you mean: {', '.join(page.near)}"), soft_wrap=True)
-    if page.newer:
-        out.print(f"{page.newer:,} more that a newer release wrote can't be shown. Upgrade.")
     if page.cursor:
         out.print(f"There are more: add --after {page.cursor}", style="dim")
 
@@ -114,7 +112,7 @@ def export_effects(
 def _read(ledger: str | None, query: Callable[["lazy.Ledger"], Awaitable[T]]) -> T:
     async def main() -> T:
         address = lazy.Settings.from_environment(ledger).ledger
-        async with lazy.Ledger(address).existing(upgrade=False) as opened:
+        async with lazy.Ledger(address).existing() as opened:
             return await query(opened)
 
     return run(main(), temporal=False)

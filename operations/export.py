@@ -2,7 +2,6 @@
 
 import csv
 import io
-import logging
 import os
 import unicodedata
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
@@ -11,14 +10,12 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from onceward.core import values
-from onceward.core.errors import ConfigError, NewerRelease
+from onceward.core.errors import ConfigError
 from onceward.core.model.record import Record
 from onceward.ledger import Connection, Ledger, history
 from onceward.ledger.history import History
 from onceward.ledger.search import Filter
 from onceward.operations import views
-
-log = logging.getLogger("onceward.export")
 
 PAGE = 200
 COLUMNS = (
@@ -65,9 +62,7 @@ async def archive(ledger: Ledger, file: BinaryIO, records: Mapping[int, Record])
         found = history.histories(
             connection, {number: it.effect_id for number, it in records.items()}
         )
-        if newer := [effect_id for effect_id, each in found.items() if each is None]:
-            raise NewerRelease(f"a newer release wrote {newer[0]}, so it can't be archived")
-        documents = (_document(each) for each in found.values() if each and each.entries)
+        documents = (_document(each) for each in found.values() if each.entries)
         file.write(rendered(documents, Format.JSONL, (), heading=False).encode())
         file.flush()
         os.fsync(file.fileno())
@@ -99,10 +94,8 @@ def _page(
 ) -> tuple[str, int | None]:
     """Rendered here, on a reader's thread, so that an export does not stall the event loop."""
     page = history.page(connection, wanted, after, PAGE)
-    found, following = dict(page.values()), max(page) if len(page) == PAGE else None
-    if newer := [effect_id for effect_id, each in found.items() if each is None]:
-        log.warning("left out, since a newer release wrote them: %s", ", ".join(newer))
-    documents = map(_document, filter(None, found.values()))
+    following = max(page) if len(page) == PAGE else None
+    documents = (_document(found) for _, found in page.values() if found)
     return rendered(documents, format, COLUMNS, heading=after == 0), following
 
 

@@ -88,7 +88,7 @@ def control(order: Control | None) -> dict[str, Any]:
 
 def page(found: Page) -> dict[str, Any]:
     effects = [summary(record) for record in found.records]
-    return {"effects": effects, "next": found.cursor, "newer": found.newer, "near": found.near}
+    return {"effects": effects, "next": found.cursor, "near": found.near}
 
 
 def acted(done: Acted) -> dict[str, Any]:

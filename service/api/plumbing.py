@@ -17,6 +17,7 @@ from onceward.core import values
 from onceward.core.errors import ActionRefused, Forbidden, NewerRelease, TooLarge, UnknownEffect
 from onceward.core.model.callers import Signature
 from onceward.core.model.holders import Holder
+from onceward.operations.bulk import UnknownPlan
 from onceward.operations.operator import Operator
 from onceward.service.runtime.node import Node
 from onceward.service.runtime.tokens import SLOW_BODY
@@ -29,6 +30,7 @@ STATUSES: dict[type[OncewardError], int] = {
     InvalidEffect: 422,
     Forbidden: 403,
     UnknownEffect: 404,
+    UnknownPlan: 404,
     ActionRefused: 409,
     LedgerUnavailable: 503,
 }

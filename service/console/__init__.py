@@ -11,7 +11,7 @@ from starlette.staticfiles import StaticFiles
 from onceward.core.errors import LedgerUnavailable, OncewardError
 from onceward.operations.operator import Operator
 from onceward.service.api.plumbing import STATUSES
-from onceward.service.console import batches, deciding, pages
+from onceward.service.console import bulk_actions, deciding, pages
 from onceward.service.console.rendering import ROOT, render
 from onceward.service.console.state import ConsoleState, SignInNeeded, recognise
 from onceward.service.runtime.tokens import Tokens
@@ -30,7 +30,7 @@ def mount_console(app: FastAPI, operator: Operator, tokens: Tokens, home: Path) 
     console.state.console = ConsoleState(operator, tokens, home)
     # Resolved, since an install may be made of links, and files behind those are not served.
     console.mount("/static", StaticFiles(directory=Path(__file__).resolve().parent / "static"))
-    for module in (pages, deciding, batches):
+    for module in (pages, deciding, bulk_actions):
         console.include_router(module.router)
 
     @console.middleware("http")

@@ -68,6 +68,7 @@ async def search(request: Request) -> Response:
         after=after,
         types=sorted(filter(wanted.within.has_type, await state.ledger.read(schema.identities))),
         verbs=bulk.VERBS,
+        unfinished=await bulk.unfinished(operator_of(request)),
     )
 
 

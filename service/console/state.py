@@ -10,7 +10,6 @@ from itsdangerous import BadData, URLSafeTimedSerializer
 
 from onceward.core.model.holders import ANYONE, Holder
 from onceward.ledger import tokens as stored
-from onceward.operations.bulk import Plan, Progress
 from onceward.operations.operator import Operator
 from onceward.service.runtime.tokens import Tokens
 
@@ -30,24 +29,12 @@ class SignInNeeded(Exception):
 
 
 @dataclass
-class Job:
-    """A bulk action: first its dry run, then its progress. Kept in this process only."""
-
-    owner: str | None
-    plan: Plan
-    ticked: int = 0
-    """How many rows were ticked. Zero if it takes all that match."""
-    progress: Progress | None = None
-    task: asyncio.Task[None] | None = None
-    error: str | None = None
-
-
-@dataclass
 class ConsoleState:
     operator: Operator
     tokens: Tokens
     home: Path
-    jobs: dict[str, Job] = field(default_factory=dict)
+    tasks: set[asyncio.Task[None]] = field(default_factory=set)
+    """The bulk actions that this process is running."""
 
     def __post_init__(self) -> None:
         self.ledger = self.operator.ledger

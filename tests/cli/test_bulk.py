@@ -11,6 +11,7 @@ from onceward.core.protocol import actions
 from onceward.ledger import Ledger, search
 from tests.support.command import onceward
 from tests.support.pad import ANA
+from tests.upgrade.test_ledgers import execute
 
 EXECUTE = ("--execute", "--reason", "asked for", "--rate", 1000)
 
@@ -61,3 +62,13 @@ async def test_another_dry_run_does_not_count(ledger, reopen, tmp_path):
     reopen("--save", "to-be-edited.csv")
     reopen(*EXECUTE, status=2)
     assert await reopened(ledger) == set()
+
+
+async def test_a_dry_run_that_the_ledger_has_lost_does_not_widen_to_all(
+    ledger, sqlite_url, tmp_path
+):
+    await cancel(ledger, "1")
+    erase = partial(onceward, "bulk", "erase", "--ledger", sqlite_url, cwd=tmp_path)
+    erase()
+    execute(sqlite_url, "DELETE FROM onceward_plans")
+    assert "no longer kept" in erase(*EXECUTE, status=2).stderr

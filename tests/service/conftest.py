@@ -1,6 +1,8 @@
 import pytest
 import pytest_asyncio
 
+from onceward.ledger import Ledger
+from tests.service.books import Books
 from tests.support.service import fresh, serving
 
 
@@ -15,3 +17,9 @@ async def service(tmp_path_factory, reference_process, temporal_address):
 def order():
     """An order id that no other test uses."""
     return fresh()
+
+
+@pytest.fixture
+async def books(ledger_url):
+    async with Ledger(ledger_url) as ledger:
+        yield Books(ledger)

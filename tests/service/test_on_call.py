@@ -14,6 +14,7 @@ from onceward.core.errors import ActionRefused
 from onceward.core.model.callers import Signature
 from onceward.core.protocol.actions import Verb
 from onceward.ledger import Ledger
+from onceward.ledger.plans import Progress
 from onceward.ledger.search import Filter
 from onceward.local.processes import free_port
 from onceward.operations import bulk, export
@@ -97,7 +98,7 @@ async def test_only_an_exports_unchanged_rows_are_acted_on(service, order, forma
     assert "not in this ledger" in (await service.cli(*command, status=2)).stderr
 
 
-async def test_a_drain_keeps_its_rate_and_skips_what_changed(service, order, monkeypatch):
+async def test_a_run_keeps_its_rate_and_skips_what_changed(service, order, monkeypatch):
     ids = [await service.accepted("approved", f"{order}-{n}", scope=order) for n in range(3)]
     for effect_id in ids:
         await service.until(effect_id, hold="approval")
@@ -107,9 +108,10 @@ async def test_a_drain_keeps_its_rate_and_skips_what_changed(service, order, mon
         plan = await bulk.plan(operator, Filter(scope=order), Verb.CANCEL)
         await service.act(ids[0], "approve")
         began = time.monotonic()
-        steps = [each async for each in bulk.drain(operator, plan, Signature("ana", "no"), 10)]
+        run = bulk.Run(operator, await bulk.save(operator, plan), Signature("ana", "no"), 10)
+        progress = await (await run.start()).finish()
         assert time.monotonic() - began >= 0.2
-        assert steps[-1] == bulk.Progress(total=3, done=2, refused=1)
+        assert progress == Progress(total=3, done=2, refused=1)
         monkeypatch.setattr(bulk, "MAX_MATCHED", 3)
         with pytest.raises(ActionRefused, match="Narrow"):
             await bulk.plan(operator, Filter(scope=order), Verb.CANCEL)
@@ -200,3 +202,11 @@ async def test_a_bulk_resend_needs_a_dry_run_and_keeps_to_its_versions(service, 
     assert [await service.made(f"{order}-{n}") for n in range(2)] == [1, 1]
     abandoned = await service.cli("bulk", "abandon", "--scope", order, *execute, status=1)
     assert "0 done" in abandoned.stdout
+
+
+async def test_a_bulk_approval_shows_every_payload(service, order):
+    for n in range(12):
+        effect_id = await service.accepted("approved", f"{order}-{n}", note=f"note {n}.")
+    await service.until(effect_id, hold="approval")
+    shown = (await service.cli("bulk", "approve", "--type", "approved")).stdout
+    assert [n for n in range(12) if f"note {n}." not in shown] == []

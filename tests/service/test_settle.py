@@ -1,81 +1,27 @@
-"""Statements, ids that two effects claim, near ids and the time filter, on a real ledger."""
+"""Settling from a statement, on a real ledger."""
 
 import asyncio
 import json
-from dataclasses import replace
 from functools import partial
 
 import pytest
 
-from onceward import Ambiguous, Ok
-from onceward.core.errors import ActionRefused, InvalidEffect
-from onceward.core.model.callers import Caller
+from onceward import Ok
+from onceward.core.errors import ActionRefused
 from onceward.core.model.controls import Order, Target
-from onceward.core.model.declaration import declare
-from onceward.core.model.effects import Route, intent_of, type_of
 from onceward.core.model.identity import stamp_of
-from onceward.core.protocol import evidence, turns
-from onceward.core.protocol.actions import Verb, legal
-from onceward.core.protocol.moves import Claim
-from onceward.ledger import Ledger, controls, search
+from onceward.core.protocol.actions import Verb
+from onceward.ledger import Ledger, controls
 from onceward.ledger.search import Filter
-from onceward.operations import bulk, settlement
+from onceward.operations import settlement
 from onceward.operations.files import statement
 from onceward.operations.files.reader import UnusableFile
-from onceward.operations.files.statement import StatementRow
 from onceward.operations.operator import Operator
 from onceward.testing.proxy import Action, Fault
+from tests.service.books import Books
 from tests.support.command import onceward
-from tests.support.pad import ANA, Refund
+from tests.support.pad import ANA
 from tests.support.waiting import eventually
-
-LOST = Ambiguous("no reply")
-
-
-class Books:
-    """Effects are made by the protocol's own turns, with no destination behind them."""
-
-    def __init__(self, ledger):
-        self.ledger, self.operator = ledger, Operator(ledger, self._no_temporal, "none")
-
-    async def _no_temporal(self):
-        return None
-
-    async def send(self, order, answer=LOST, *, scope="acme", to="bank", accounts=(), **options):
-        declared = replace(declare(probes=False, breaker=False, **options), accounts=accounts)
-        route, intent = (
-            Route(type_of(Refund), to, declared),
-            intent_of(Refund(order_id=order), scope),
-        )
-
-        def turn(draft):
-            token = f"t{draft.record.version}"
-            ask = partial(turns.request, draft, token, route, intent, Caller("first"), False)
-            if isinstance(claim := ask(), Claim) and answer:
-                evidence.record_answer(draft, route, claim, answer)
-                ask()
-            return draft.record
-
-        return await self.ledger.apply(intent.subject.effect_id, turn)
-
-    async def now(self, record):
-        return (await self.ledger.history(record.effect_id)).record
-
-    async def act(self, record, verb, **given):
-        version = (await self.now(record)).version
-        return (await self.operator.act(verb, record.effect_id, ANA, version, **given)).record
-
-    async def settle(self, *pairs, by=ANA, **covered):
-        rows = [StatementRow(line, *pair) for line, pair in enumerate(pairs, 2)]
-        return await settlement.settle(
-            self.operator, rows, Filter(destination="bank", **covered), by
-        )
-
-
-@pytest.fixture
-async def books(ledger_url):
-    async with Ledger(ledger_url) as ledger:
-        yield Books(ledger)
 
 
 def told(report):
@@ -171,36 +117,6 @@ async def test_one_object_is_not_two_effects(books):
     for apart in (await send("tenant", scope="zeta"), await send("mail", to="mail")):
         await books.act(apart, Verb.MARK_DONE, destination_id="7")
     await books.act(second, Verb.MARK_DONE, destination_id="third")  # Only a business id.
-
-
-async def test_cancel_is_not_offered_on_a_parked_effect_but_is_obeyed(books):
-    parked, sending = await books.send("parked"), await books.send("sending", None)
-    allowed = await books.act(await books.send("allowed"), Verb.RESEND)
-    assert [Verb.CANCEL in legal(it) for it in (parked, sending, allowed)] == [False, True, True]
-    acted = await books.operator.act(Verb.CANCEL, parked.effect_id, ANA, None)
-    assert (acted.result, bool(acted.record.cancellation)) == ("too_late", True)
-
-
-async def test_a_miss_offers_near_ids_and_a_bulk_action_takes_none(books):
-    for order in ("ORD-1005", "ORD-10050", "77", "ÉTÉ-9"):
-        await books.send(order)
-
-    async def near(text, **more):
-        return (await books.ledger.read(search.look, Filter(text, **more))).near
-
-    for typed in ("1005", "ord-1005", "#ord 1005", "ORD1005"):
-        assert await near(typed) == ["ORD-1005", "ORD-10050"]
-    assert (await near("order 77"), await near("été-9")) == (["77"], ["ÉTÉ-9"])
-    assert [await near(it) for it in ("ORD-1005", "%", "_", "\x00", "a-" * 9000)] == [[]] * 5
-    assert await near("1005", scope="zeta") == []
-    assert (await bulk.plan(books.operator, Filter("1005"), Verb.RESEND)).matched == 0
-
-
-def test_a_time_is_utc_unless_it_says_otherwise():
-    same = ("1970-01-02", "1970-01-02 00:00:00 UTC", "1970-01-02T02:00+02:00", "1970-01-02T00:00Z")
-    assert {search.instant("since", it) for it in same} == {86400}
-    with pytest.raises(InvalidEffect, match="since: must be a time"):
-        search.instant("since", "yesterday")
 
 
 REF = "ow_" + "ab" * 16
@@ -493,12 +409,3 @@ async def test_a_waiting_workflow_is_woken_and_nothing_is_sent_again(service):
         assert effect_id in (await get(path, since="2020-01-01")).text
         assert effect_id not in (await get(path, until="2020-01-01")).text
         assert (await get(path, since="soon")).status_code == 422
-
-
-@pytest.mark.asyncio(loop_scope="module")
-async def test_a_bulk_approval_shows_every_payload(service, order):
-    for n in range(12):
-        effect_id = await service.accepted("approved", f"{order}-{n}", note=f"note {n}.")
-    await service.until(effect_id, hold="approval")
-    shown = (await service.cli("bulk", "approve", "--type", "approved")).stdout
-    assert [n for n in range(12) if f"note {n}." not in shown] == []

@@ -48,7 +48,7 @@ async def revoke(operator, name):
     await issuing.revoke(operator, name, BY)
 
 
-async def test_a_bulk_action_stops_when_its_token_is_revoked(operator):
+async def test_a_bulk_action_stops_when_its_token_is_revoked(operator, monkeypatch):
     for order in "123":
         subject = subject_of("refund", "acme", {"order": order})
         await operator.ledger.apply(
@@ -57,11 +57,17 @@ async def test_a_bulk_action_stops_when_its_token_is_revoked(operator):
     _, holder = await make(operator, "ana", operator=True)
     ana = operator.acting_as(holder)
     plan = await bulk.plan(ana, search.Filter(), actions.Verb.REOPEN)
-    draining = bulk.drain(ana, plan, holder.signs(None, "r"), 1000)
-    assert [(await anext(draining)).done for _ in range(2)] == [0, 1]
-    await revoke(operator, "ana")
+    stored, apply = await bulk.save(ana, plan), Operator.apply
+
+    async def apply_and_revoke(*given):
+        await revoke(operator, "ana")
+        return await apply(*given)
+
+    monkeypatch.setattr(Operator, "apply", apply_and_revoke)
+    run = await bulk.Run(ana, stored, holder.signs(None, "r"), 1000).start()
     with pytest.raises(Forbidden):
-        await anext(draining)
+        await run.finish()
+    assert (await bulk.load(ana, stored.row.id)).progress.done == 1
     assert len((await bulk.plan(operator, search.Filter(), actions.Verb.REOPEN)).records) == 2
 
 
