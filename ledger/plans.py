@@ -9,11 +9,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from sqlalchemy import Connection, Double, Text, func
-from sqlmodel import Field, col, delete, insert, select, update
+from sqlalchemy import Connection, func
+from sqlmodel import col, delete, insert, select, update
 
 from onceward.ledger.database import Database
-from onceward.ledger.tables import Table, load
+from onceward.ledger.tables import PlanRow as PlanRow
+from onceward.ledger.tables import StepRow as StepRow
+from onceward.ledger.tables import load
 
 KEPT_FOR = 24 * 3600
 MAX_PER_OWNER = 50
@@ -40,36 +42,6 @@ class PlanState(StrEnum):
     FINISHED = "finished"
 
 
-class PlanRow(Table, table=True):
-    __tablename__ = "onceward_plans"
-
-    id: str = Field(sa_type=Text, primary_key=True)
-    owner: str | None = Field(sa_type=Text)
-    """The named token that made it."""
-    verb: str = Field(sa_type=Text)
-    detached: bool
-    matched: int
-    ticked: int
-    changed: int
-    unlisted: int
-    run_id: str | None = Field(None, sa_type=Text)
-    """The latest run. An earlier one stops when it sees this."""
-    running_until: float | None = Field(None, sa_type=Double)
-    """A lease that each step renews, so that a run whose process was killed shows as stopped."""
-    stopped_because: str | None = Field(None, sa_type=Text)
-    updated_at: float = Field(0, sa_type=Double)
-
-
-class StepRow(Table, table=True):
-    __tablename__ = "onceward_plan_steps"
-
-    plan_id: str = Field(sa_type=Text, primary_key=True)
-    position: int = Field(primary_key=True)
-    effect_id: str = Field(sa_type=Text)
-    version: int
-    status: str = Field(sa_type=Text)
-
-
 @dataclass(frozen=True)
 class Progress:
     total: int
@@ -93,7 +65,13 @@ class StoredPlan:
 def save(database: Database, plan: PlanRow, steps: Sequence[tuple[str, int, StepStatus]]) -> None:
     """Each step is an effect's id, its version and a status. Old plans make room."""
     rows = [
-        dict(plan_id=plan.id, position=at, effect_id=effect_id, version=version, status=str(status))
+        {
+            "plan_id": plan.id,
+            "position": at,
+            "effect_id": effect_id,
+            "version": version,
+            "status": str(status),
+        }
         for at, (effect_id, version, status) in enumerate(steps)
     ]
     with database.writing(["plans"]) as (connection, now):
@@ -174,7 +152,7 @@ def _owned(connection: Connection, owner: str | None, now: float) -> list[PlanRo
 
 def _with_progress(connection: Connection, row: PlanRow, now: float) -> StoredPlan:
     query = select(StepRow.status, func.count()).filter_by(plan_id=row.id).group_by(StepRow.status)
-    counts = Counter({status: count for status, count in connection.execute(query)})
+    counts = Counter(dict(connection.execute(query).all()))
     progress = Progress(
         total=counts.total() - counts[StepStatus.GONE],
         done=counts[StepStatus.DONE] + counts[StepStatus.NEEDS_RESULT],

@@ -228,3 +228,37 @@ class TokenRow(Table, table=True):
     name: str = Field(sa_type=Text, primary_key=True)
     digest: str = Field(sa_type=Text)
     body: str = Field(sa_type=Text)
+
+
+class PlanRow(Table, table=True):
+    """A bulk action, from its dry run on."""
+
+    __tablename__ = "onceward_plans"
+
+    id: str = Field(sa_type=Text, primary_key=True)
+    owner: str | None = Field(sa_type=Text)
+    """The named token that made it."""
+    verb: str = Field(sa_type=Text)
+    detached: bool
+    matched: int
+    ticked: int
+    changed: int
+    unlisted: int
+    run_id: str | None = Field(default=None, sa_type=Text)
+    """The latest run. An earlier one stops when it sees this."""
+    running_until: float | None = Field(default=None, sa_type=Double)
+    """A lease that each step renews, so that a run whose process was killed shows as stopped."""
+    stopped_because: str | None = Field(default=None, sa_type=Text)
+    updated_at: float = Field(default=0, sa_type=Double)
+
+
+class StepRow(Table, table=True):
+    """An effect in a plan, at the version that the dry run showed."""
+
+    __tablename__ = "onceward_plan_steps"
+
+    plan_id: str = Field(sa_type=Text, primary_key=True)
+    position: int = Field(primary_key=True)
+    effect_id: str = Field(sa_type=Text)
+    version: int
+    status: str = Field(sa_type=Text)
