@@ -73,7 +73,11 @@ async def test_a_step_that_was_applied_and_not_noted_is_not_applied_again(books)
     stored = await saved(books)
     [first, *_] = (await bulk.remainder(books.operator, stored)).records
     await books.act(first, Verb.RESEND)
-    assert Verb.RESEND in legal(await books.send("N-0"))
+
+    async def lost_again():  # The resend waits out a back-off.
+        return Verb.RESEND in legal(await books.send("N-0"))
+
+    await eventually(lost_again)
     assert len((await bulk.remainder(books.operator, stored)).records) == 2
     assert await (await started(books, stored)).finish() == Progress(total=3, done=2, refused=1)
     assert await resends(books) == [1, 1, 1]
