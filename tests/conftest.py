@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import os
 
 import pytest
@@ -14,6 +15,15 @@ settings.load_profile("seeded")
 # A developer's own cluster and ledger must never be reached from here.
 for name in [name for name in os.environ if name.startswith(("TEMPORAL_", "ONCEWARD_"))]:
     del os.environ[name]
+
+# The tests start hundreds of processes, and each would compile the product anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+def pytest_collection_finish():
+    # Every library is imported by now, and the collector need not keep walking them.
+    gc.freeze()
+    gc.set_threshold(10_000)
 
 
 @pytest.fixture(scope="session")
