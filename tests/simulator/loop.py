@@ -9,15 +9,13 @@ PROCESS = contextvars.ContextVar("process", default=None)
 class Process:
     def __init__(self, skew):
         self.skew = skew
-        self.dead = False
-        self.backlog = None
-        """While it is frozen, the callbacks that have come due."""
+        self.dead = self.frozen = False
         self.context = contextvars.Context()
         self.context.run(PROCESS.set, self)
 
     @property
     def responsive(self):
-        return not self.dead and self.backlog is None
+        return not (self.dead or self.frozen)
 
 
 class VirtualLoop(asyncio.BaseEventLoop):
@@ -27,6 +25,9 @@ class VirtualLoop(asyncio.BaseEventLoop):
         self._selector = self
         self._clock_resolution = 1e-6
         self.before_step = lambda process: None
+        self._withheld = {}
+        """For each process that is frozen or dead, the callbacks that have come due."""
+        self._tasks, self._ending = [], False
 
     def select(self, timeout):
         assert timeout is not None, "every task waits and nothing is scheduled"
@@ -39,27 +40,30 @@ class VirtualLoop(asyncio.BaseEventLoop):
         process = PROCESS.get()
         return self.now + (process.skew if process else 0)
 
+    def create_task(self, *args, **options):
+        # Held until `close`, since collecting a dead process's task would run its `finally` blocks.
+        self._tasks.append(super().create_task(*args, **options))
+        return self._tasks[-1]
+
     def call_at(self, when, callback, *args, context=None):
         when -= self.time() - self.now
         context = contextvars.copy_context() if context is None else context
         return super().call_at(when, self._step, callback, args, context, context=context)
 
     def call_soon(self, callback, *args, context=None):
-        if self._closed:  # A dead process's coroutine is being collected.
-            return None
         context = contextvars.copy_context() if context is None else context
         handle = asyncio.Handle(self._step, (callback, args, context), self, context)
         self._ready.append(handle)
         return handle
 
     def _step(self, callback, args, context):
-        process = PROCESS.get()
+        process = None if self._ending else PROCESS.get()
         if process and process.responsive:
             self.before_step(process)
         if process is None or process.responsive:
             callback(*args)
-        elif not process.dead:
-            process.backlog.append((callback, args, context))
+        else:
+            self._withheld.setdefault(process, []).append((callback, args, context))
 
     def outside(self, delay, callback, *args):
         """Schedule something that happens whatever becomes of the current process."""
@@ -67,10 +71,23 @@ class VirtualLoop(asyncio.BaseEventLoop):
         context.run(self.call_later, delay, callback, *args)
 
     def freeze(self, process, seconds):
-        process.backlog = []
+        process.frozen = True
         self.outside(seconds, self._thaw, process)
 
     def _thaw(self, process):
-        backlog, process.backlog = process.backlog, None
-        for callback, args, context in backlog:
+        process.frozen = False
+        for callback, args, context in self._withheld.pop(process, []):
             self.call_soon(callback, *args, context=context)
+
+    def close(self):
+        """End every task, a dead process's too, so that nothing of this seed runs in the next."""
+        self._ending = True
+        for process in [*self._withheld]:
+            self._thaw(process)
+        while tasks := [task for task in self._tasks if not task.done()]:
+            # Queued behind each new task's first step, so that its coroutine has begun.
+            for task in tasks:
+                self.call_soon(task.cancel)
+            self.stop()
+            self.run_forever()
+        super().close()

@@ -2,8 +2,6 @@
 
 import gc
 import logging
-import sys
-import warnings
 from collections import Counter
 
 from tests.simulator.world import World
@@ -11,10 +9,6 @@ from tests.simulator.world import World
 
 def begin():
     logging.disable()
-    # A crashed process leaves coroutines behind, whose `finally` blocks run when they are
-    # collected. CPython 3.11 has crashed doing that in the middle of a later seed.
-    warnings.filterwarnings("ignore", "coroutine .* was never awaited")
-    sys.unraisablehook = lambda _: None
     gc.freeze()
     gc.disable()
 

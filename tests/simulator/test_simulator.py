@@ -1,4 +1,3 @@
-import gc
 import itertools
 
 import pytest
@@ -6,8 +5,6 @@ import pytest
 from onceward.core.rules import RULES
 from tests.simulator.mutants import MUTANTS, hunt
 from tests.simulator.world import World
-
-pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 
 # Where each search starts. If a change to the simulator moves the catch, the search goes on.
 CAUGHT_BY = {
@@ -98,16 +95,6 @@ NOT_CAUGHT = {
     "the_route_never_changed",
     "any_failure_ends_the_doubt",
 }
-
-
-@pytest.fixture(autouse=True)
-def bury_dead_processes():
-    # Collecting a dead process runs its `finally` blocks. CPython 3.11 has crashed doing that in
-    # the middle of a later seed, so it waits until the test is over.
-    gc.disable()
-    yield
-    gc.collect()
-    gc.enable()
 
 
 @pytest.mark.parametrize("first", range(0, 500, 125))

@@ -104,7 +104,7 @@ class World:
         self.store.loop, self.store.epoch = self.loop, ""  # The store outlives a seed.
         self.store.restore(self.store.empty)
         self.loop.before_step = self._maybe_strike
-        self.loop.set_exception_handler(lambda *_: None)  # Dead processes leave tasks behind.
+        self.loop.set_exception_handler(lambda *_: None)  # The dead retrieve no exception.
         self.judge, self.provider, self.operator = Judge(self), Provider(self), Person(self)
         self.cluster, self.ledger = Cluster(self), Ledger(self.store)
         self.model = program.payment(self.plan)
@@ -459,18 +459,26 @@ class World:
             await self._race_for_one_object()
 
     def run(self):
-        try:
-            with (
-                patch("uuid.uuid4", lambda: UUID(int=next(self.names) << 96)),
-                patch.object(marks, "STORED", 2),
-                patch.object(supervisor, "time", SimpleNamespace(time=self.clock)),
-                self.transfers.imitated(),
-            ):
+        with (
+            patch("uuid.uuid4", lambda: UUID(int=next(self.names) << 96)),
+            patch.object(marks, "STORED", 2),
+            patch.object(supervisor, "time", SimpleNamespace(time=self.clock)),
+            self.transfers.imitated(),
+            closing(self),
+        ):
+            try:
                 self.loop.run_until_complete(asyncio.wait_for(self._run(), 1000))
-        except TimeoutError:
-            self.judge.require(False, "the run never ended")
-        finally:
+            except TimeoutError:
+                self.judge.require(False, "the run never ended")
+            return self._report()
+
+    def close(self):
+        """What dead processes write as they unwind is no part of the ledger's story."""
+        with closing(self.store.backup()) as ledger:
             self.loop.close()
+            self.store.restore(ledger)
+
+    def _report(self):
         for task in self.tasks:
             if task.done() and not task.cancelled() and task.exception():
                 self.judge.require(False, f"raised {task.exception()!r}")
@@ -496,4 +504,4 @@ class World:
             "duplicates past a broken bound": duplicates,
             **self.struck,
         }
-        return Report(self.seed, self.plan, self.judge.violations, tally)
+        return Report(self.seed, self.plan, [*self.judge.violations], tally)
