@@ -2,29 +2,43 @@
 
 import re
 import unicodedata
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, Unpack, cast
 
 from temporalio import activity, workflow
-from temporalio.client import Client
+from temporalio.client import Client, WorkflowFailureError
+from temporalio.service import RPCError, RPCStatusCode
 
-from onceward import remote
-from onceward.agents import calling, results
-from onceward.agents.results import ToolResult, invalid, result_of
-from onceward.client import AsyncOncewardClient, EffectStatus, OncewardClient, RequestOptions
+from onceward.agents import results
+from onceward.agents.backends import (
+    Backend,
+    ServiceBackend,
+    TemporalBackend,
+    ToolRequest,
+    WorkflowBackend,
+)
+from onceward.agents.results import ToolResult
+from onceward.client import AsyncOncewardClient, OncewardClient, RequestOptions, ServiceError
 from onceward.core import values
-from onceward.core.errors import ConfigError, InvalidEffect
-from onceward.core.messages import Inquiry, Reach, Request
+from onceward.core.errors import ConfigError, InvalidEffect, LedgerUnavailable
+from onceward.core.messages import Inquiry, Reach
 from onceward.core.model.callers import MAX_NOTE
 from onceward.core.model.fences import Fence, invisible
-from onceward.core.model.identity import Subject
-from onceward.workflows.perform import Options, caller_for, order_of, send, status_of
+from onceward.workflows.perform import Options
 
 RATIONALE = "rationale"
 
 Arguments = Mapping[str, Any] | str
+
+_MISCONFIGURED = (
+    RPCStatusCode.UNAUTHENTICATED,
+    RPCStatusCode.PERMISSION_DENIED,
+    RPCStatusCode.NOT_FOUND,
+    RPCStatusCode.INVALID_ARGUMENT,
+)
 
 
 @dataclass(frozen=True)
@@ -39,9 +53,70 @@ class ActivityTool:
     """0 retries without limit."""
 
 
+class Tool(ABC):
+    """Each way of calling it takes the model's arguments as they came, and picks a backend."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+    def call(
+        self, client: OncewardClient, arguments: Arguments, **options: Unpack[RequestOptions]
+    ) -> ToolResult:
+        """Through the service."""
+        # Nothing suspends, so this needs no event loop, and works in a thread that has one.
+        try:
+            self.run(ServiceBackend(client, options), arguments).send(None)
+        except StopIteration as finished:
+            return cast(ToolResult, finished.value)
+        raise TypeError("call needs a OncewardClient; use acall with an async client")
+
+    async def acall(
+        self,
+        client: AsyncOncewardClient | Client,
+        arguments: Arguments,
+        task_queue: str | None = None,
+        **options: Unpack[RequestOptions],
+    ) -> ToolResult:
+        """Through the service from asyncio, or through a Temporal client and its `task_queue`."""
+        if not isinstance(client, Client):
+            return await self.run(ServiceBackend(client, options), arguments)
+        request_id = options.pop("request_id", None)
+        on_queue = cast(Options, {**options, "task_queue": task_queue})
+        return await self.run(TemporalBackend(client, on_queue, request_id), arguments)
+
+    async def perform(self, arguments: Arguments, **options: Unpack[Options]) -> ToolResult:
+        """In a workflow, it waits out an approval or a pause, but answers `unknown` once parked.
+
+        In an activity, as some frameworks run their tools, it answers within `wait` (20 s).
+        """
+        if not activity.in_activity():
+            return await self.run(WorkflowBackend(options), arguments)
+        info = activity.info()
+        options["task_queue"] = options.get("task_queue") or info.task_queue
+        # The same on a retry of the activity, which is then told `done` as the first would be.
+        call = [info.workflow_run_id, info.activity_id, options.get("call_id"), arguments]
+        request_id = values.digest(ascii([self.name, *call]))[:32]
+        return await self.run(TemporalBackend(activity.client(), options, request_id), arguments)
+
+    async def run(self, backend: Backend, arguments: Arguments) -> ToolResult:
+        """An outage is for the model to wait out. A wrong token or address is for the host."""
+        try:
+            return await self._run(backend, arguments)
+        except InvalidEffect as error:
+            return results.invalid(error)
+        except (ServiceError, RPCError, WorkflowFailureError, LedgerUnavailable) as error:
+            if _is_misconfiguration(error):
+                raise
+            return results.unreachable()
+
+    @abstractmethod
+    async def _run(self, backend: Backend, arguments: Arguments) -> ToolResult: ...
+
+
 @dataclass(frozen=True)
-class EffectTool:
-    """Made by `effect_tool`. Each way of calling it takes the model's arguments as they came."""
+class EffectTool(Tool):
+    """Made by `effect_tool`."""
 
     name: str
     description: str
@@ -98,78 +173,14 @@ class EffectTool:
         problems = [hidden and f"holds the invisible character {hidden}", wanted]
         return ", and ".join(filter(None, problems)) or None
 
-    def call(
-        self, client: OncewardClient, arguments: Arguments, **options: Unpack[RequestOptions]
-    ) -> ToolResult:
-        """Through the service."""
-        try:
-            fields, options = self._for_service(arguments, options)
-            return result_of(client.submit(self.effect_type, fields, scope=self.scope, **options))
-        except calling.TROUBLES as error:
-            return calling.troubled(error)
-
-    async def acall(
-        self,
-        client: AsyncOncewardClient | Client,
-        arguments: Arguments,
-        task_queue: str | None = None,
-        **options: Unpack[RequestOptions],
-    ) -> ToolResult:
-        """Through the service from asyncio, or through a Temporal client and its `task_queue`."""
-        if isinstance(client, Client):
-            request_id = options.pop("request_id", None)
-            said = cast(Options, {**options, "task_queue": task_queue})
-            return await self._through(client, arguments, request_id, said)
-        try:
-            fields, options = self._for_service(arguments, options)
-            outcome = await client.submit(self.effect_type, fields, scope=self.scope, **options)
-            return result_of(outcome)
-        except calling.TROUBLES as error:
-            return calling.troubled(error)
-
-    async def perform(self, arguments: Arguments, **options: Unpack[Options]) -> ToolResult:
-        """In a workflow, it waits out an approval or a pause, but answers `unknown` once parked.
-
-        In an activity, as some frameworks run their tools, it answers within `wait` (20 s).
-        """
-        if activity.in_activity():
-            info = activity.info()
-            options["task_queue"] = options.get("task_queue") or info.task_queue
-            # The same on a retry of the activity, which is then told `done` as the first would be.
-            asker = [info.workflow_run_id, info.activity_id, options.get("call_id"), arguments]
-            request_id = values.digest(ascii([self.name, *asker]))[:32]
-            return await self._through(activity.client(), arguments, request_id, options)
-        try:
-            fields, rationale = self.read(arguments)
-            options = {"rationale": rationale, "until_parked": True, **options}
-            caller = caller_for(options, workflow.uuid4().hex, workflow.info().workflow_id)
-            request = Request(self.effect_type, self.scope, values.encode_fields(fields), caller)
-            [outcome] = await send(order_of([request], options), options)
-        except InvalidEffect as error:
-            return invalid(error)
-        return result_of(outcome)
-
-    async def _through(
-        self, client: Client, arguments: Arguments, request_id: str | None, options: Options
-    ) -> ToolResult:
-        try:
-            fields, rationale = self.read(arguments)
-            options = {"rationale": rationale, "until_parked": True, **options}
-            asked = (self.effect_type, self.scope, values.encode_fields(fields))
-            return await calling.through(client, asked, request_id, options)
-        except calling.TROUBLES as error:
-            return calling.troubled(error)
-
-    def _for_service(
-        self, arguments: Arguments, options: RequestOptions
-    ) -> tuple[dict[str, Any], RequestOptions]:
+    async def _run(self, backend: Backend, arguments: Arguments) -> ToolResult:
         fields, rationale = self.read(arguments)
-        values.encode_fields(fields)  # A body that is refused unread would look like an outage.
-        return fields, {"rationale": rationale, "wait": calling.WAIT, **options}
+        request = ToolRequest(self.effect_type, self.scope, fields, rationale)
+        return results.result_of(await backend.submit(request))
 
 
 @dataclass(frozen=True)
-class StatusTool:
+class StatusTool(Tool):
     """Made by `status_tool`, and called like the tools that it speaks for, with their options."""
 
     tools: list[EffectTool]
@@ -181,41 +192,8 @@ class StatusTool:
         asked = values.brief(str(_parsed(arguments).get("effect_id")), 80)
         return Inquiry(asked, [tool.reach for tool in self.tools])
 
-    def call(
-        self, client: OncewardClient, arguments: Arguments, **_: Unpack[RequestOptions]
-    ) -> ToolResult:
-        try:
-            asked = self.read(arguments)
-            return _within(asked, client.status(_whole(asked)))
-        except calling.TROUBLES as error:
-            return calling.troubled(error)
-
-    async def acall(
-        self,
-        client: AsyncOncewardClient | Client,
-        arguments: Arguments,
-        task_queue: str | None = None,
-        **_: Unpack[RequestOptions],
-    ) -> ToolResult:
-        try:
-            asked = self.read(arguments)
-            if isinstance(client, Client):
-                return results.status_result(await remote.inquire(client, asked, task_queue))
-            return _within(asked, await client.status(_whole(asked)))
-        except calling.TROUBLES as error:
-            return calling.troubled(error)
-
-    async def perform(self, arguments: Arguments, **options: Unpack[Options]) -> ToolResult:
-        task_queue = options.get("task_queue")
-        if activity.in_activity():
-            return await self.acall(
-                activity.client(), arguments, task_queue or activity.info().task_queue
-            )
-        try:
-            asked = self.read(arguments)
-        except InvalidEffect as error:
-            return invalid(error)
-        return results.status_result(await status_of(asked.effect_id, asked.reach, task_queue))
+    async def _run(self, backend: Backend, arguments: Arguments) -> ToolResult:
+        return results.status_result(await backend.status(self.read(arguments)))
 
 
 def status_tool(*tools: EffectTool | Iterable[EffectTool]) -> StatusTool:
@@ -226,16 +204,10 @@ def status_tool(*tools: EffectTool | Iterable[EffectTool]) -> StatusTool:
     return StatusTool(listed)
 
 
-def _whole(asked: Inquiry) -> str:
-    if not re.fullmatch(r"[0-9a-f]{64}", effect_id := asked.effect_id.strip().lower()):
-        raise InvalidEffect("effect_id", "names no action of yours")
-    return effect_id
-
-
-def _within(asked: Inquiry, found: EffectStatus | None) -> ToolResult:
-    subject = found and Subject(found.effect_id, found.type, found.scope, found.identity)
-    allowed = subject and any(each.covers(subject) for each in asked.reach or ())
-    return results.status_result(found.outcome if found and allowed else None)
+def _is_misconfiguration(error: Exception) -> bool:
+    if isinstance(error, ServiceError):
+        return error.status in (401, 403, 404, 405)
+    return isinstance(error, RPCError) and error.status in _MISCONFIGURED
 
 
 def _parsed(arguments: Arguments) -> Mapping[str, Any]:

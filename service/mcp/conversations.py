@@ -1,19 +1,40 @@
 """The tools of one conversation: its scope, its types and what is bound for it."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from mcp import types
 from msgspec.structs import replace
 
 from onceward.agents import EffectTool, effect_tool, results
-from onceward.agents.tools import StatusTool
+from onceward.agents.backends import ToolRequest
+from onceward.agents.tools import StatusTool, Tool
 from onceward.core import values
-from onceward.core.errors import ConfigError, InvalidEffect, LedgerUnavailable
+from onceward.core.errors import ConfigError, InvalidEffect
+from onceward.core.messages import Inquiry
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import EffectType
+from onceward.core.model.outcome import Outcome
 from onceward.service.mcp.binding import Binding
 from onceward.service.runtime.node import Node
+
+
+@dataclass(frozen=True)
+class _NodeBackend:
+    """The tools' backend in a process that has the ledger itself."""
+
+    node: Node
+    caller: Caller
+    wait: float
+
+    async def submit(self, request: ToolRequest) -> Outcome:
+        intent = self.node.routes.intent(request.effect_type, request.scope, request.fields)
+        caller = replace(self.caller, rationale=request.rationale)
+        return await self.node.intake.submit(intent, caller, self.wait)
+
+    async def status(self, inquiry: Inquiry) -> Outcome | None:
+        return await self.node.engine.look_up(inquiry.effect_id, inquiry.reach)
 
 
 class Conversation:
@@ -39,12 +60,13 @@ class Conversation:
             if tool.name in (*self.tools, results.STATUS_TOOL):
                 raise ConfigError(f"two tools would be named {tool.name}; rename {each.name}")
             self.tools[tool.name] = tool
+        self._status = StatusTool([*self.tools.values()])
 
     def listed(self) -> list[types.Tool]:
         acting = types.ToolAnnotations(destructive_hint=True, idempotent_hint=True)
-        hinted: list[tuple[EffectTool | StatusTool, types.ToolAnnotations]] = [
+        hinted: list[tuple[Tool, types.ToolAnnotations]] = [
             *((tool, acting) for tool in self.tools.values()),
-            (StatusTool([]), types.ToolAnnotations(read_only_hint=True)),
+            (self._status, types.ToolAnnotations(read_only_hint=True)),
         ]
         return [
             types.Tool(
@@ -57,25 +79,12 @@ class Conversation:
         ]
 
     async def use(
-        self, name: str, arguments: dict[str, Any], asker: Caller, wait: float
+        self, name: str, arguments: dict[str, Any], caller: Caller, wait: float
     ) -> results.ToolResult:
-        node = self._node
-        try:
-            if name == results.STATUS_TOOL:
-                asked = StatusTool([*self.tools.values()]).read(arguments)
-                return results.status_result(
-                    await node.engine.look_up(asked.effect_id, asked.reach)
-                )
-            if (tool := self.tools.get(name)) is None:
-                raise InvalidEffect(name, "is not a tool")
-            fields, rationale = tool.read(arguments)
-            intent = node.routes.intent(tool.effect_type, tool.scope, fields)
-            caller = replace(asker, rationale=rationale)
-            return results.result_of(await node.intake.submit(intent, caller, wait))
-        except InvalidEffect as error:
-            return results.invalid(error)
-        except LedgerUnavailable:
-            return results.unreachable()
+        tool: Tool | None = self._status if name == self._status.name else self.tools.get(name)
+        if tool is None:
+            return results.invalid(InvalidEffect(name, "is not a tool"))
+        return await tool.run(_NodeBackend(self._node, caller, wait), arguments)
 
 
 def _typed(declared: EffectType, field: str, text: str) -> object:

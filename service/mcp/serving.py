@@ -11,6 +11,7 @@ from importlib.metadata import version
 from typing import Any, cast
 
 from onceward.agents import results
+from onceward.agents.backends import WAIT
 from onceward.agents.tools import tool_name
 from onceward.core import values
 from onceward.core.errors import ConfigError, LedgerUnavailable, OncewardError, needs_extra
@@ -31,7 +32,6 @@ with needs_extra("mcp"):
     from onceward.service.mcp.conversations import Conversation
     from onceward.service.mcp.passing import Passage
 
-WAIT = 20.0
 Context = ServerRequestContext[Any]
 # Agreement with Host would prove nothing: a page that has rebound its name to us sets both.
 _ORIGINS = TransportSecurityMiddleware(

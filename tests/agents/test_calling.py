@@ -108,6 +108,12 @@ async def test_a_service_that_is_down_is_a_result():
         assert (told["status"], "is safe" in told["message"]) == ("unknown", True)
 
 
+async def test_the_sync_call_works_in_a_thread_that_runs_an_event_loop():
+    with OncewardClient(f"http://127.0.0.1:{free_port()}", "token") as client:
+        assert tool_for().call(client, {"amount": 5})["status"] == "unknown"
+        assert status_tool(tool_for()).call(client, {"effect_id": "0" * 8})["status"] == "invalid"
+
+
 async def test_arguments_past_the_limit_are_invalid_before_any_request():
     async with AsyncOncewardClient(f"http://127.0.0.1:{free_port()}", "token") as client:
         told = await tool_for().acall(client, {"amount": 5, "note": "x" * 300_000})
