@@ -56,20 +56,22 @@ def _of_stub(row: Sequence[Any]) -> History:
 
 def page(
     connection: Connection, wanted: search.Filter, after: int, limit: int
-) -> dict[int, tuple[str, History | None]]:
-    """The oldest matches past a cursor, by row number, each with its id."""
+) -> tuple[list[History], int | None]:
+    """The oldest matches past a cursor, and the next page's cursor, which is None on the last."""
     found = search.matching(connection, wanted, after, limit, oldest_first=True)
     whole = histories(
         connection, {row.number: row.effect_id for row in found if not stubs.is_stub(row)}
     )
 
-    def read(row: Sequence[Any]) -> tuple[str, History | None]:
+    def read(row: Sequence[Any]) -> History:
         if stubs.is_stub(row):
-            return f"number {row[0]}", _of_stub(row)
-        kept = whole[row[1]]
-        return row[1], kept if kept.entries else history(connection, row[1])
+            return _of_stub(row)
+        effect_id = row[1]
+        if whole[effect_id].entries:
+            return whole[effect_id]
+        return _of_stub(stubs.of(connection, [effect_id])[effect_id])  # Pruned meanwhile.
 
-    return {row[0]: read(row) for row in found}
+    return [read(row) for row in found], found[-1].number if len(found) == limit else None
 
 
 def drifted(connection: Connection, limit: int | None) -> tuple[int, list[str]]:

@@ -84,7 +84,7 @@ class Ledger:
         await self.close()
 
     @asynccontextmanager
-    async def existing(self, *, upgrade: bool = True) -> AsyncIterator[Self]:
+    async def existing(self) -> AsyncIterator[Self]:
         """For commands, to which a wrong address must not look like an empty ledger."""
         try:
             await self.run(schema.require)

@@ -59,8 +59,6 @@ class Page:
     records: list[Record]
     cursor: int | None
     """Pass this as `after` for the next page. None on the last."""
-    newer: int = 0
-    """Matches that are left out, because a newer release wrote them."""
     near: list[str] = field(default_factory=list)
     """Ids that resemble one that matched nothing. Only `look` gives them."""
 

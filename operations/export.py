@@ -93,10 +93,8 @@ def _page(
     connection: Connection, wanted: Filter, format: Format, after: int
 ) -> tuple[str, int | None]:
     """Rendered here, on a reader's thread, so that an export does not stall the event loop."""
-    page = history.page(connection, wanted, after, PAGE)
-    following = max(page) if len(page) == PAGE else None
-    documents = (_document(found) for _, found in page.values() if found)
-    return rendered(documents, format, COLUMNS, heading=after == 0), following
+    found, following = history.page(connection, wanted, after, PAGE)
+    return rendered(map(_document, found), format, COLUMNS, heading=after == 0), following
 
 
 def _document(found: History) -> dict[str, Any]:

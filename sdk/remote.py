@@ -50,8 +50,7 @@ async def outcome_from(handle: WorkflowHandle[Any, Any]) -> Outcome:
     except WorkflowFailureError as error:
         cause = error.cause
         if isinstance(cause, ApplicationError) and cause.type == InvalidEffect.__name__:
-            field, _, problem = cause.message.partition(": ")
-            raise InvalidEffect(field, problem) from None
+            raise InvalidEffect(*(cause.details or ("request", cause.message))) from None
         raise
 
 

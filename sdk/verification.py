@@ -117,9 +117,8 @@ class Trial:
         sent, account = self._outbound, self._declared.account(self._outbound.scope) or ""
         sample = witnesses.Sample(sent.subject, sent.reference, sent.payload, sent.since)
         try:
-            # An upgrade would stop the older workers that may still use it.
             exists = await ledger.run(schema.exists)
-            async with ledger.existing(upgrade=False) if exists else ledger:
+            async with ledger.existing() if exists else ledger:
                 where = witnesses.place(self._destination.name, account)
                 await ledger.run(witnesses.keep_sample, where, sample)
         except OncewardError as error:

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import ValidationError
 from temporalio import workflow
 from temporalio.common import RetryPolicy
+from temporalio.exceptions import ApplicationError
 
 from onceward.core import messages
 from onceward.core.errors import InvalidEffect
@@ -40,7 +41,12 @@ class EffectWorkflow:
         asked = Perform(
             [order.request], until, until_parked=order.until_parked, until_final=order.until_final
         )
-        reply = await run_to_end(messages.PERFORM, pack(asked))
+        try:
+            reply = await run_to_end(messages.PERFORM, pack(asked))
+        except InvalidEffect as error:  # Temporal by itself would keep only the message.
+            raise ApplicationError(
+                str(error), error.field, error.problem, type=InvalidEffect.__name__
+            ) from None
         return reply if ours else flat(outcomes_of(reply)[0])
 
 

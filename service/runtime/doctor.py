@@ -1,6 +1,7 @@
 """Checking a deployment, in plain words."""
 
 from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 from temporalio.api.enums.v1 import TaskQueueType
@@ -27,7 +28,7 @@ from onceward.worker.temporal_store import TemporalStore
 
 
 async def examine(file: Path, settings: Settings, sample: int | None) -> AsyncIterator[Observation]:
-    """Changes nothing. One failed part doesn't stop the checks of the others."""
+    """One failed part doesn't stop the checks of the others."""
     config = None
     try:
         config = load(file)
@@ -37,16 +38,17 @@ async def examine(file: Path, settings: Settings, sample: int | None) -> AsyncIt
             yield observed(f"destination {name}", True, f"{declared.tier}. {declared.promise}")
     except OncewardError as error:
         yield observed("configuration", False, str(error))
-    current = False
-    try:
-        async with Ledger(settings.ledger).existing(upgrade=False) as ledger:
-            async for observation in _ledger(ledger, config, sample):
+    async with AsyncExitStack() as stack:
+        ledger = None
+        try:
+            opened = await stack.enter_async_context(Ledger(settings.ledger).existing())
+            async for observation in _ledger(opened, config, sample):
                 yield observation
-            current = await ledger.read(schema.revision) == schema.HEAD
-    except OncewardError as error:
-        yield observed("ledger", False, str(error))
-    async for observation in _temporal(settings, current):
-        yield observation
+            ledger = opened
+        except OncewardError as error:
+            yield observed("ledger", False, str(error))
+        async for observation in _temporal(settings, ledger):
+            yield observation
 
 
 async def _ledger(
@@ -57,11 +59,7 @@ async def _ledger(
     safe = all(safe for _, safe in found.values())
     risk = "" if safe else ". A crash could forget a claim, and repeat its send."
     yield observed("durability", safe, f"{ledger.database.label}: {shown}{risk}")
-    revision = await ledger.read(schema.revision)
-    current = revision == schema.HEAD
-    yield observed("schema", current, f"version {revision}; this release uses {schema.HEAD}")
-    if not current:
-        return
+    yield observed("schema", True, f"version {schema.HEAD}")  # Opening it has seen to that.
     await ledger.check_writable()
     if config:
         await ledger.read(schema.check_identities, map(type_of, config.routes))
@@ -113,7 +111,7 @@ def _probe_check(check: str, look: Look) -> Observation:
     return observed(check, True, "it finds the newest effect")
 
 
-async def _temporal(settings: Settings, has_ledger: bool) -> AsyncIterator[Observation]:
+async def _temporal(settings: Settings, ledger: Ledger | None) -> AsyncIterator[Observation]:
     options = cluster.existing(settings.home)
     client = await cluster.connect(options)
     if client is None or options is None:
@@ -127,10 +125,9 @@ async def _temporal(settings: Settings, has_ledger: bool) -> AsyncIterator[Obser
         workers = max([len(await pollers(client, queue, kind)) for queue in (home, beside(home))])
         yield observed("temporal", True, f"{options['target_host']}, namespace {client.namespace}")
         yield observed("workers", workers, f"{workers} polled {home} in the last few minutes")
-        if has_ledger:
-            async with Ledger(settings.ledger).existing() as ledger:
-                async for observation in _kept_in_temporal(ledger, client, home):
-                    yield observation
+        if ledger:
+            async for observation in _kept_in_temporal(ledger, client, home):
+                yield observation
     except RPCError as error:
         yield observed("temporal", False, f"{options['target_host']}: {error}")
     except LedgerUnavailable as error:

@@ -10,10 +10,13 @@ from temporalio.client import Client, WorkflowFailureError
 from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.worker import Replayer, Worker
 
-from onceward import ConfigError, Effect, Identity, InvalidEffect, Onceward, execute_effect
+from onceward import ConfigError, Effect, Identity, InvalidEffect, Onceward, execute_effect, remote
 from onceward.contrast.reference import Profile
 from onceward.contrast.shop import SCOPE, Order, shop
 from onceward.contrast.stage import reset
+from onceward.core.messages import Request
+from onceward.core.model.callers import Caller
+from onceward.core.model.effects import type_of
 from onceward.testing.proxy import Action, Fault
 from tests.support.codec import Reversing
 from tests.support.flows import Place, PlainActivity, TryPlace, order
@@ -106,6 +109,16 @@ async def test_a_type_that_the_worker_does_not_declare_is_refused(user):
 
     with pytest.raises(InvalidEffect, match=r"type: 'stray\.create' is not declared"):
         await execute_effect(user.client, Stray(key="1"), scope=SCOPE, task_queue=user.queue)
+
+
+async def test_a_refusal_reaches_a_client_as_its_field_and_its_problem(user):
+    payload = '{"order_id": "1", "amount": "1", "customer_ref": "c", "note: urgent": true}'
+    request = Request(type_of(Order).name, SCOPE, payload, Caller("one", workflow_id=user.queue))
+    with pytest.raises(InvalidEffect) as refused:
+        await remote.outcome_from(
+            await remote.start(user.client, request, {"task_queue": user.queue})
+        )
+    assert refused.value.field == "note: urgent"
 
 
 async def test_nothing_is_sent_while_the_ledger_is_down(
