@@ -1,7 +1,12 @@
 """What works without the packages that only an extra installs."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 
+from onceward.cli import lazy
 from tests.support.command import onceward
 from tests.support.service import Service
 
@@ -13,6 +18,17 @@ def without(folder, *packages):
         f"import sys\nsys.modules.update(dict.fromkeys({packages}))"
     )
     return {"PYTHONPATH": str(site)}
+
+
+def test_only_the_servers_commands_import_an_extra(tmp_path):
+    packages = (
+        *("fastapi", "starlette", "uvicorn", "jinja2", "itsdangerous", "prometheus_client"),
+        *("standardwebhooks", "psycopg", "mcp", "httpx2", "platformdirs", "rattler"),
+    )
+    names = {*" ".join(lazy._HOMES.values()).split()} - {"server", "serving", "drafting"}
+    program = f"import onceward.cli.main\nfrom onceward.cli.lazy import {', '.join(names)}"
+    env = {**os.environ, **without(tmp_path, *packages)}
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=env, check=True)
 
 
 async def test_the_service_needs_no_mcp(tmp_path, reference_process, temporal_address, order):
