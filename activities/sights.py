@@ -63,18 +63,19 @@ class Sights:
         times = [it.sent_at for it in known.values()]
         # A sample is often deleted by hand, so missing it is no sign of blindness.
         sample = await self._ledger.read(witnesses.sample, witnesses.place(name, account))
+        declared, overdue = destination.declaration, False
+        shown_within = declared.send_timeout + (declared.settle_within or 0)
         answered, tried = False, [*known.values(), *filter(None, [sample])]
         for each in sorted(tried, key=lambda it: -it.sent_at):
             if (route := self._routes.get(each.subject.effect_type)) is None:
                 continue
-            deadline, model = (
-                clock() + destination.declaration.probe_timeout,
-                route.effect_type.model,
-            )
+            deadline, model = clock() + declared.probe_timeout, route.effect_type.model
             outbound = Outbound(
                 each.subject, each.stamp, model, each.payload, deadline, each.sent_at, clock
             )
             if isinstance(sighting := await calls.probe(destination, [outbound]), Present):
-                return Look(now, max([*times, each.sent_at]), each.sent_at)
-            answered |= isinstance(sighting, Absent)
-        return Look(now, max(times, default=None), None, answered)
+                return Look(now, max([*times, each.sent_at]), each.sent_at, overdue=overdue)
+            if isinstance(sighting, Absent):
+                answered = True
+                overdue |= each is not sample and each.sent_at + shown_within <= now
+        return Look(now, max(times, default=None), None, answered, overdue)

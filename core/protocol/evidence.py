@@ -190,7 +190,7 @@ def _record_no_match(
     counts = isinstance(sighting, Absent) and start is not None and began >= start
     counts = counts and (seeing is None or seeing.allows_absence)
     checked = not declared.sight_check or (look and look.began >= probes.counted_at)
-    newly_blind = seeing is Sight.BLIND and probes.blindness is not Sight.BLIND
+    newly_blind = seeing is Sight.BLIND and look and sight.is_news(look, record, declared)
     draft.emit(events.Probed(began, sighting, counts, seeing, narrow=narrow, void=found.void))
     if newly_blind:
         detail = f"the probe of {route.destination} misses effects that are known to exist"

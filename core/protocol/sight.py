@@ -3,12 +3,14 @@
 A misspelt filter, a shortened field, the wrong account and a search outage all answer "nothing".
 """
 
+import math
+
 from msgspec import Struct
 
 from onceward.core.model.answers import Sight
 from onceward.core.model.declaration import Declaration
 from onceward.core.model.record import Record
-from onceward.core.model.states import State
+from onceward.core.model.states import FindingKind, State
 from onceward.core.protocol import restore
 from onceward.core.protocol.draft import Draft
 from onceward.core.rules import rule
@@ -28,6 +30,8 @@ class Look(Struct, frozen=True):
     found: float | None = None
     answered: bool = True
     """False if every probe failed."""
+    overdue: bool = False
+    """It missed a witness that is past its claim's deadline by the bound."""
 
 
 def ages(declared: Declaration) -> tuple[float, ...]:
@@ -56,6 +60,18 @@ def verdict(look: Look, draft: Draft, declared: Declaration) -> Sight | None:
     if look.found is None:
         return Sight.BLIND if look.answered else None
     return Sight.BLIND if _frozen(look.found, look.newest, draft.record) else Sight.SEES
+
+
+def is_news(look: Look, record: Record, declared: Declaration) -> bool:
+    """Whether a blind verdict is worth a finding. It holds the effect either way.
+
+    The bound runs from a claim's deadline, so a young witness may be missed by a probe that sees.
+    """
+    probes = record.round.probes
+    since = probes.blind_at or math.inf
+    reported = any(it.kind is FindingKind.BLIND and it.at >= since for it in record.findings)
+    lasted = probes.blindness is Sight.BLIND and look.began >= since + declared.send_timeout
+    return (look.overdue or lasted) and not reported
 
 
 @rule("no witness, no resend")

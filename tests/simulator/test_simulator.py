@@ -8,6 +8,7 @@ from tests.simulator.world import World
 
 # Where each search starts. If a change to the simulator moves the catch, the search goes on.
 CAUGHT_BY = {
+    "an_unanswered_send_is_left_off_the_list": 0,
     "the_copy_may_freeze": 80,
     "another_spelling_is_another_effect": 162,
     "a_suspect_is_probed_only_once": 3,
@@ -116,6 +117,10 @@ def test_the_promises_hold(first):
         "compensations",
     ):
         assert sum(report.tally[fault] for report in reports) > 0
+
+
+def test_a_witness_that_is_missed_inside_its_bound_is_no_finding():
+    assert World(37483).run().violations == []
 
 
 def test_every_rule_has_a_mutant():
