@@ -5,12 +5,16 @@ import logging
 import uuid
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from datetime import timedelta
-from typing import Any
 
-from temporalio.api.enums.v1 import TaskQueueType
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.enums.v1 import TaskQueueType, WorkflowExecutionStatus
 from temporalio.api.taskqueue.v1 import PollerInfo, TaskQueue
-from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
-from temporalio.client import Client, WorkflowExecutionStatus, WorkflowHandle
+from temporalio.api.workflowservice.v1 import (
+    DescribeTaskQueueRequest,
+    DescribeWorkflowExecutionRequest,
+    DescribeWorkflowExecutionResponse,
+)
+from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode
 
 from onceward.core import messages
@@ -25,6 +29,8 @@ REFUSED = (RPCStatusCode.UNIMPLEMENTED, RPCStatusCode.PERMISSION_DENIED)
 """The server lacks the feature, or does not let us use it."""
 ACCEPTED = "-accepted"
 """Ends the id of a workflow that drives accepted requests, and not a request of its own."""
+RUNNING = WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_RUNNING
+PAUSED = WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_PAUSED
 
 
 async def start_accepted(
@@ -41,6 +47,16 @@ async def start_accepted(
     await ledger.run(agenda.enlist, [each.effect_id for each in tickets], workflow_id, False)
 
 
+async def describe(client: Client, workflow_id: str) -> DescribeWorkflowExecutionResponse:
+    """Not a handle's `describe`, which raises on a status that its SDK lacks, such as paused."""
+    request = DescribeWorkflowExecutionRequest(
+        namespace=client.namespace, execution=WorkflowExecution(workflow_id=workflow_id)
+    )
+    return await client.workflow_service.describe_workflow_execution(
+        request, retry=True, timeout=RPC_TIMEOUT
+    )
+
+
 async def gone(
     client: Client,
     workflow_ids: Iterable[str],
@@ -49,22 +65,22 @@ async def gone(
 ) -> set[str]:
     """The workflows that have ended, or wait for no activity of ours. A paused one stays."""
 
-    async def waits(handle: WorkflowHandle[Any, Any]) -> bool:
-        found = await handle.describe(rpc_timeout=RPC_TIMEOUT)
-        raw = found.raw_description
-        names = [each.activity_type.name for each in raw.pending_activities]
+    async def waits(workflow_id: str) -> bool:
+        found = await describe(client, workflow_id)
+        names = [each.activity_type.name for each in found.pending_activities]
         ours = any(name.startswith("onceward.") or name in guarded for name in names)
-        busy = ours or raw.HasField("pending_workflow_task")
-        running = found.status is WorkflowExecutionStatus.RUNNING
-        return found.status is WorkflowExecutionStatus.PAUSED or (running and bool(busy))
+        busy = ours or found.HasField("pending_workflow_task")
+        status = found.workflow_execution_info.status
+        return status == PAUSED or (status == RUNNING and bool(busy))
 
-    return await _failing(client, workflow_ids, waits, errors)
+    return await _failing(workflow_ids, waits, errors)
 
 
 async def wake(client: Client, ledger: Ledger, workflow_ids: Iterable[str]) -> None:
     errors: list[Exception] = []
 
-    async def signal(handle: WorkflowHandle[Any, Any]) -> bool:
+    async def signal(workflow_id: str) -> bool:
+        handle = client.get_workflow_handle(workflow_id)
         try:
             await handle.signal(messages.WAKE, rpc_timeout=RPC_TIMEOUT)
         except RPCError as error:
@@ -72,7 +88,7 @@ async def wake(client: Client, ledger: Ledger, workflow_ids: Iterable[str]) -> N
                 raise
         return True
 
-    ended = list(await _failing(client, workflow_ids, signal, errors))
+    ended = list(await _failing(workflow_ids, signal, errors))
     for start in range(0, len(ended), 1000):
         await ledger.run(agenda.dismiss, ended[start : start + 1000])
     if errors:
@@ -80,9 +96,8 @@ async def wake(client: Client, ledger: Ledger, workflow_ids: Iterable[str]) -> N
 
 
 async def _failing(
-    client: Client,
     workflow_ids: Iterable[str],
-    call: Callable[[WorkflowHandle[Any, Any]], Awaitable[bool]],
+    call: Callable[[str], Awaitable[bool]],
     errors: list[Exception] | None,
 ) -> set[str]:
     """Call each workflow, a few at a time. Returns those that say False or are not found.
@@ -95,7 +110,7 @@ async def _failing(
         while pending:
             workflow_id = pending.pop()
             try:
-                if await call(client.get_workflow_handle(workflow_id)):
+                if await call(workflow_id):
                     continue
             except RPCError as error:
                 if error.status is not RPCStatusCode.NOT_FOUND:

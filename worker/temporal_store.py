@@ -17,15 +17,14 @@ from temporalio.api.common.v1 import Payload, Payloads, WorkflowExecution, Workf
 from temporalio.api.enums.v1 import WorkflowIdConflictPolicy
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice import v1 as api
-from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode
 
-from onceward.activities.dispatch import REFUSED, RPC_TIMEOUT
+from onceward.activities.dispatch import PAUSED, REFUSED, RPC_TIMEOUT, RUNNING, describe
 
 T = TypeVar("T")
 
 WORKFLOW, SIGNAL, UNSERVED = "onceward.Store", "onceward.append", "onceward-store"
-_OPEN = (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.PAUSED)
 _CALL: dict[str, Any] = {"retry": True, "timeout": RPC_TIMEOUT}
 
 
@@ -46,19 +45,19 @@ class TemporalStore:
     async def read(self, name: str, kind: type[T]) -> Log[T]:
         client = self._client()
         try:
-            found = await client.get_workflow_handle(name).describe(rpc_timeout=RPC_TIMEOUT)
+            found = (await describe(client, name)).workflow_execution_info
         except RPCError as error:
             if error.status is not RPCStatusCode.NOT_FOUND:
                 raise
             return _decoded(await self._schedule_note(name), kind)
-        texts, run = [], client.get_workflow_handle(name, run_id=found.run_id)
+        texts, run = [], client.get_workflow_handle(name, run_id=found.execution.run_id)
         async for event in run.fetch_history_events(rpc_timeout=RPC_TIMEOUT):
             started = event.workflow_execution_started_event_attributes
             signalled = event.workflow_execution_signaled_event_attributes
             if event.event_id == 1 or signalled.signal_name == SIGNAL:
                 payloads = started.input.payloads or signalled.input.payloads
                 texts.append(payloads[0].data if payloads else b"")
-        return _decoded(texts, kind, found.run_id, found.status in _OPEN)
+        return _decoded(texts, kind, found.execution.run_id, found.status in (RUNNING, PAUSED))
 
     async def create(self, name: str, value: Mapping[str, object]) -> bool:
         """False if there is one already. Of several who try at once, one succeeds."""

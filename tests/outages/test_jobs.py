@@ -245,12 +245,13 @@ async def test_a_step_that_raises_ends_no_pass(tmp_path, monkeypatch, job, owner
 
 
 async def test_one_workflow_that_cannot_be_described_hides_no_other(tmp_path):
-    async def describe(workflow_id):
-        status = RPCStatusCode.INTERNAL if workflow_id == "spoilt" else RPCStatusCode.NOT_FOUND
+    async def describe(request, **_):
+        spoilt = request.execution.workflow_id == "spoilt"
+        status = RPCStatusCode.INTERNAL if spoilt else RPCStatusCode.NOT_FOUND
         raise RPCError("no", status, b"")
 
     client = SimpleNamespace(
-        get_workflow_handle=lambda id_: SimpleNamespace(describe=lambda **_: describe(id_))
+        namespace="default", workflow_service=SimpleNamespace(describe_workflow_execution=describe)
     )
     async with counter_in(tmp_path, till := Till(probes=True)) as counter:
         names = ("spoilt", "ended", "settled")

@@ -7,11 +7,12 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from types import SimpleNamespace
 
-from temporalio.client import WorkflowExecutionStatus
+from temporalio.api.enums.v1 import WorkflowExecutionStatus
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError, RPCStatusCode
 from temporalio.testing import ActivityEnvironment
 
+from onceward.activities.dispatch import RUNNING
 from onceward.core.errors import LedgerUnavailable
 from onceward.worker.temporal_store import Log
 from tests.simulator.plan import CHAOS
@@ -61,12 +62,15 @@ class Run:
             await asyncio.sleep(delay)
         raise AssertionError("the activity spins")
 
-    async def describe(self, **_):
+    def describe(self):
         ended = self.task.done()
-        status = WorkflowExecutionStatus.COMPLETED if ended else WorkflowExecutionStatus.RUNNING
+        status = WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_COMPLETED if ended else RUNNING
         ours = SimpleNamespace(activity_type=SimpleNamespace(name="onceward.perform"))
-        pending = SimpleNamespace(pending_activities=[ours] * (not ended), HasField=bool)
-        return SimpleNamespace(status=status, raw_description=pending)
+        return SimpleNamespace(
+            workflow_execution_info=SimpleNamespace(status=status),
+            pending_activities=[ours] * (not ended),
+            HasField=bool,
+        )
 
     async def signal(self, *_, **options):
         if self.task.done():
@@ -101,6 +105,7 @@ class Cluster:
     def __init__(self, world):
         self.world, self.loop, self.runs = world, world.loop, {}
         self.log = []
+        self.namespace, self.workflow_service = "default", self
 
     async def attempt(self, work, environment=None):
         """Run `work(worker)` once on some worker. None if it failed or was given up for dead."""
@@ -145,3 +150,6 @@ class Cluster:
 
     def get_workflow_handle(self, name):
         return self.runs[name]
+
+    async def describe_workflow_execution(self, request, **options):
+        return self.runs[request.execution.workflow_id].describe()
