@@ -11,7 +11,8 @@ from tests.install.venvs import TESTED
 
 @pytest.fixture(scope="module")
 def base(new_venv, wheel):
-    return new_venv().install(wheel)
+    """Compiled, as pip does by default, since the bytecode counts towards the size."""
+    return new_venv().install(wheel, compiled=True)
 
 
 @pytest.fixture(scope="module")

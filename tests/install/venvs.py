@@ -28,12 +28,13 @@ class Venv:
         env = self.env | (env or {})
         return run(self.bin / program, *arguments, cwd=cwd or self.folder, env=env, status=status)
 
-    def install(self, *requirements, versions=TESTED):
+    def install(self, *requirements, versions=TESTED, compiled=False):
         """At those versions, so that a new release of another package can't fail the test."""
         constraints = self.folder / "constraints.txt"
         constraints.write_text("\n".join(versions))
         path = {"PATH": os.environ["PATH"]}
-        self.run("pip", "install", "-q", "--constraint", constraints, *requirements, env=path)
+        options = ("-q", "--constraint", constraints, "--compile" if compiled else "--no-compile")
+        self.run("pip", "install", *options, *requirements, env=path)
         return self
 
     def packages(self):
