@@ -9,7 +9,7 @@ import typer
 
 from onceward.cli import lazy
 from onceward.cli.common import DEFAULT_CONFIG, ConfigFile, app, show, spread
-from onceward.cli.operating import Detached, EffectId, Signed, operate
+from onceward.cli.operator import DecisionOptions, Detached, EffectId, operate
 from onceward.core.protocol.actions import Acted, Result, Verb
 from onceward.core.values import parse_object
 
@@ -17,7 +17,7 @@ Finding = Annotated[int | None, typer.Option(help="Its number. By default, all t
 
 
 @dataclass(frozen=True)
-class Seen:
+class EffectVersion:
     effect_id: EffectId
     version: Annotated[
         int | None,
@@ -26,7 +26,7 @@ class Seen:
 
 
 def _decide(
-    signed: Signed,
+    signed: DecisionOptions,
     action: Callable[["lazy.Operator"], Awaitable[Acted]],
     config: Path | None = None,
 ) -> None:
@@ -39,7 +39,13 @@ def _decide(
     raise typer.Exit(1 if acted.result is Result.TOO_LATE else 0)
 
 
-def _act(verb: Verb, seen: Seen, signed: Signed, config: Path | None = None, **detail: Any) -> None:
+def _act(
+    verb: Verb,
+    seen: EffectVersion,
+    signed: DecisionOptions,
+    config: Path | None = None,
+    **detail: Any,
+) -> None:
     given = (verb, seen.effect_id, signed.signature, seen.version)
     _decide(signed, lambda operator: operator.act(*given, **detail), config)
 
@@ -47,14 +53,14 @@ def _act(verb: Verb, seen: Seen, signed: Signed, config: Path | None = None, **d
 def _add_plain(verb: Verb) -> None:
     @app.command(verb.value, help=verb.meaning)
     @spread
-    def decide(seen: Seen, signed: Signed) -> None:
+    def decide(seen: EffectVersion, signed: DecisionOptions) -> None:
         _act(verb, seen, signed)
 
 
 def _add_sending(verb: Verb) -> None:
     @app.command(verb.value, help=verb.meaning)
     @spread
-    def decide(seen: Seen, signed: Signed, detached: Detached = False) -> None:
+    def decide(seen: EffectVersion, signed: DecisionOptions, detached: Detached = False) -> None:
         _act(verb, seen, signed, detached=detached)
 
 
@@ -66,8 +72,8 @@ for _verb in Verb:
 @app.command(help=Verb.MARK_DONE.meaning)
 @spread
 def mark_done(
-    seen: Seen,
-    signed: Signed,
+    seen: EffectVersion,
+    signed: DecisionOptions,
     destination_id: Annotated[str | None, typer.Option(help="Its id at the destination.")] = None,
     result: Annotated[
         str | None, typer.Option(metavar="JSON", help="What its guarded activity is to return.")
@@ -80,8 +86,8 @@ def mark_done(
 @app.command(help=Verb.REOPEN.meaning)
 @spread
 def reopen(
-    seen: Seen,
-    signed: Signed,
+    seen: EffectVersion,
+    signed: DecisionOptions,
     fields: Annotated[str | None, typer.Option(help="Corrected fields, as a JSON object.")] = None,
     config: ConfigFile = DEFAULT_CONFIG,
     detached: Detached = False,
@@ -99,15 +105,15 @@ def reopen(
 
 @app.command(help=Verb.ACCEPT.meaning)
 @spread
-def accept(seen: Seen, signed: Signed, finding: Finding = None) -> None:
+def accept(seen: EffectVersion, signed: DecisionOptions, finding: Finding = None) -> None:
     _act(Verb.ACCEPT, seen, signed, finding=finding)
 
 
 @app.command(help=Verb.COMPENSATE.meaning)
 @spread
 def compensate(
-    seen: Seen,
-    signed: Signed,
+    seen: EffectVersion,
+    signed: DecisionOptions,
     effect_type: Annotated[str, typer.Option("--type", help="The new effect's type.")],
     scope: Annotated[str, typer.Option()],
     fields: Annotated[str, typer.Option(help="The fields, as a JSON object.")],
@@ -124,7 +130,7 @@ def cancel_identity(
     effect_type: Annotated[str, typer.Option("--type")],
     scope: Annotated[str, typer.Option()],
     identity: Annotated[str, typer.Option(help="The identity fields, as a JSON object.")],
-    signed: Signed,
+    signed: DecisionOptions,
 ) -> None:
     """Cancel by business identity, whether or not a request has arrived yet."""
     given = (effect_type, scope, parse_object("identity", identity), signed.signature)

@@ -12,7 +12,7 @@ import typer
 
 from onceward.cli import lazy
 from onceward.cli.common import and_more, app, progress_bar, show, spread
-from onceward.cli.operating import Detached, DryRun, Filters, operate
+from onceward.cli.operator import Detached, DryRunOptions, Filters, operate
 from onceward.core import values
 from onceward.core.errors import ActionRefused, InvalidEffect, LedgerUnavailable
 from onceward.core.model.callers import Signature
@@ -30,7 +30,7 @@ def bulk(
         Verb, typer.Argument(metavar="VERB", help="Any action but reverse and compensate.")
     ],
     filters: Filters,
-    options: DryRun,
+    options: DryRunOptions,
     save: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a dry run's effects, for --only.")
     ] = None,

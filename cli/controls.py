@@ -8,7 +8,7 @@ import typer
 
 from onceward.cli import lazy
 from onceward.cli.common import DEFAULT_CONFIG, Json, app, show, spread
-from onceward.cli.operating import LedgerUrl, Signed, operate
+from onceward.cli.operator import DecisionOptions, LedgerUrl, operate
 from onceward.core.errors import InvalidEffect
 from onceward.core.model.controls import LIFTING, ORDERS, Order, Target
 
@@ -19,7 +19,7 @@ Unseen = Annotated[
 
 
 @dataclass(frozen=True)
-class Aim:
+class TargetOptions:
     type: Only = None
     scope: Only = None
     destination: Only = None
@@ -27,10 +27,10 @@ class Aim:
 
     @property
     def chosen(self) -> tuple[Target, str]:
-        aims = [(Target(key), name) for key, name in vars(self).items() if name is not None]
-        if len(aims) > 1:
-            raise InvalidEffect(aims[1][0], f"can't be combined with --{aims[0][0]}")
-        return aims[0] if aims else (Target.ALL, "")
+        targets = [(Target(key), name) for key, name in vars(self).items() if name is not None]
+        if len(targets) > 1:
+            raise InvalidEffect(targets[1][0], f"can't be combined with --{targets[0][0]}")
+        return targets[0] if targets else (Target.ALL, "")
 
 
 def _configured(target: Target, name: str) -> bool:
@@ -45,10 +45,10 @@ def _configured(target: Target, name: str) -> bool:
     return isinstance(tables, dict) and name in tables
 
 
-def _add(command: str, order: Order, aim: Target | None, meaning: str) -> None:
+def _add(command: str, order: Order, fixed: Target | None, meaning: str) -> None:
     lift = command in LIFTING
 
-    def give(target: Target, name: str, signed: Signed, unseen: bool = False) -> None:
+    def give(target: Target, name: str, signed: DecisionOptions, unseen: bool = False) -> None:
         given = (order, target, name, signed.signature)
         placed = operate(
             signed.ledger, lambda it: it.lift(*given) if lift else it.place(*given, unseen=unseen)
@@ -57,21 +57,21 @@ def _add(command: str, order: Order, aim: Target | None, meaning: str) -> None:
             signed.json, lazy.views.control(placed), f"In force: {placed}" if placed else "Lifted."
         )
 
-    def lifting(signed: Signed, narrowed: Aim) -> None:
+    def lifting(signed: DecisionOptions, narrowed: TargetOptions) -> None:
         give(*narrowed.chosen, signed)
 
-    def stopping(signed: Signed, narrowed: Aim, unseen: Unseen = False) -> None:
+    def stopping(signed: DecisionOptions, narrowed: TargetOptions, unseen: Unseen = False) -> None:
         give(*narrowed.chosen, signed, unseen or _configured(*narrowed.chosen))
 
-    def named(name: str, signed: Signed) -> None:
-        give(aim or Target.ALL, name, signed)
+    def named(name: str, signed: DecisionOptions) -> None:
+        give(fixed or Target.ALL, name, signed)
 
-    def whole(signed: Signed) -> None:
+    def whole(signed: DecisionOptions) -> None:
         give(Target.ALL, "", signed)
 
-    meaning += " Applies to everything unless an option narrows it." * (aim is None)
+    meaning += " Applies to everything unless an option narrows it." * (fixed is None)
     app.command(command, help=meaning)(
-        spread(whole if aim is Target.ALL else named if aim else lifting if lift else stopping)
+        spread(whole if fixed is Target.ALL else named if fixed else lifting if lift else stopping)
     )
 
 
@@ -81,7 +81,7 @@ for _command, _order in ORDERS.items():
 
 @app.command()
 @spread
-def close_breaker(destination: str, signed: Signed) -> None:
+def close_breaker(destination: str, signed: DecisionOptions) -> None:
     """Let a destination's held sends go, without waiting for a trial."""
     operate(signed.ledger, lambda operator: operator.close_breaker(destination, signed.signature))
     show(signed.json, {"message": "Closed."}, "Closed. It opens again if sends go on failing.")

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
         adoption,
         bulk,
         export,
-        issuing,
+        named_tokens,
         results,
         settlement,
         submission,
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from onceward.operations.operator import Operator
     from onceward.service import config, server
     from onceward.service.config.settings import Settings
-    from onceward.service.mcp import drafting, serving
+    from onceward.service.mcp import gateway, scaffold
     from onceward.service.runtime import cluster, doctor, logs, node, tokens
     from onceward.worker import binding, pruning
 else:
@@ -38,13 +38,15 @@ else:
         "onceward.activities.routes": "Routes",
         "onceward.cli": "effect_types",
         "onceward.ledger": "Ledger controls facts history search",
-        "onceward.operations": ("adoption bulk export issuing results settlement submission views"),
+        "onceward.operations": (
+            "adoption bulk export named_tokens results settlement submission views"
+        ),
         "onceward.operations.files": "effects selection statement",
         "onceward.operations.last_plan": "LastPlan",
         "onceward.operations.operator": "Operator",
         "onceward.service": "config server",
         "onceward.service.config.settings": "Settings",
-        "onceward.service.mcp": "drafting serving",
+        "onceward.service.mcp": "gateway scaffold",
         "onceward.service.runtime": "cluster doctor logs node tokens",
         "onceward.worker": "binding pruning",
     }

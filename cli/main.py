@@ -16,8 +16,8 @@ from onceward.core.errors import OncewardError
 GROUPS = {
     "See it work": ("demo", "contrast"),
     "Set up and check": ("setup", "tokens"),
-    "Run": ("serving", "submit"),
-    "Look at the ledger": ("reading", "prune"),
+    "Run": ("servers", "submit"),
+    "Look at the ledger": ("queries", "prune"),
     "Decide about effects": ("actions", "bulk", "settle"),
     "Standing orders": ("controls",),
     "Measure": ("bench",),

@@ -9,7 +9,7 @@ import typer
 
 from onceward.cli import lazy
 from onceward.cli.common import app, progress_bar, spread
-from onceward.cli.operating import DryRun, operate
+from onceward.cli.operator import DryRunOptions, operate
 from onceward.core.model.declaration import seconds
 
 
@@ -17,7 +17,7 @@ from onceward.core.model.declaration import seconds
 @spread
 def prune(
     older_than: Annotated[str, typer.Option(help='How long unchanged, such as "90d".')],
-    options: DryRun,
+    options: DryRunOptions,
     archive: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="First add their evidence to this JSONL file."),

@@ -8,7 +8,7 @@ import typer
 
 from onceward.cli import lazy
 from onceward.cli.common import Where, and_more, app, progress_bar, spread
-from onceward.cli.operating import DryRun, Filters, operate
+from onceward.cli.operator import DryRunOptions, Filters, operate
 
 SHOWN = 10
 _COVERS = "The file covers only effects"
@@ -19,7 +19,7 @@ _COVERS = "The file covers only effects"
 def settle(
     file: Annotated[Path, typer.Argument(help="The provider's export, as CSV.")],
     destination: Annotated[str, typer.Option(metavar="NAME", help="Whose export it is.")],
-    options: DryRun,
+    options: DryRunOptions,
     reference_column: Annotated[
         str, typer.Option(metavar="HEADING", help="The column of Onceward's references.")
     ] = "reference",

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from onceward.cli import lazy
 from onceward.cli.common import DEFAULT_CONFIG, ConfigFile, Json, app, err, out, plain, run, show
-from onceward.cli.operating import WHY, Host, LedgerUrl, Port, Signed
+from onceward.cli.operator import WHY, DecisionOptions, Host, LedgerUrl, Port
 from onceward.core.errors import ConfigError
 from onceward.core.model.effects import payload_of
 from onceward.core.values import parse_object
@@ -34,7 +34,7 @@ def init(
         await (await lazy.Ledger(settings.ledger).open()).close()
 
     run(create())
-    lazy.config.write_new(config, run(lazy.drafting.draft(command)) if command else None)
+    lazy.config.write_new(config, run(lazy.scaffold.starter_config(command)) if command else None)
     then = "run `onceward reference` and `onceward serve`"
     if command:
         then = "choose what to guard in it, and have your client run `onceward mcp --scope NAME`"
@@ -50,7 +50,7 @@ def switch_ledger(
 ) -> None:
     """Make this the ledger that serves the task queue, in place of another."""
     settings = lazy.Settings.from_environment(ledger)
-    queue, by = task_queue or settings.task_queue, Signed(reason).signature
+    queue, by = task_queue or settings.task_queue, DecisionOptions(reason).signature
 
     async def switch() -> tuple[dict[str, Any], dict[str, Any] | None]:
         async with (

@@ -21,7 +21,7 @@ from onceward.cli.common import (
     show,
     spread,
 )
-from onceward.cli.operating import DryRun, operate
+from onceward.cli.operator import DryRunOptions, operate
 from onceward.core.model.effects import type_of
 from onceward.core.protocol.adoption import Adoption
 from onceward.operations.files.cells import DecimalMark
@@ -99,7 +99,7 @@ def submit(
 @spread
 def adopt(
     source: Source,
-    options: DryRun,
+    options: DryRunOptions,
     effect_type: Annotated[
         str | None,
         typer.Option("--type", help="A declared type, or MODULE:FUNCTION for one with @once."),

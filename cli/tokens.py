@@ -7,7 +7,7 @@ import typer
 
 from onceward.cli import lazy
 from onceward.cli.common import Json, app, show, spread, table
-from onceward.cli.operating import Bind, LedgerUrl, Signed, bound, operate
+from onceward.cli.operator import Bind, DecisionOptions, LedgerUrl, bound, operate
 from onceward.core.model.declaration import seconds
 from onceward.core.model.holders import Holder
 
@@ -39,14 +39,14 @@ def create(
     life = None if expires_in is None else seconds("--expires-in", expires_in)
     limits = ((*(scope or ()),), (*(types or ()),), bound(bind))
     wanted = Holder(name, operator, *limits, made_by=getpass.getuser())
-    secret, made = operate(ledger, lambda it: lazy.issuing.make(it, wanted, life))
+    secret, made = operate(ledger, lambda it: lazy.named_tokens.create(it, wanted, life))
     show(json, {"token": secret, **lazy.views.token(made)}, secret)
 
 
 @group.command("list")
 def list_tokens(ledger: LedgerUrl = None, json: Json = False) -> None:
     """List them, without their secrets."""
-    found = [*map(lazy.views.token, operate(ledger, lazy.issuing.listed))]
+    found = [*map(lazy.views.token, operate(ledger, lazy.named_tokens.list_all))]
     rows = [
         (
             it["name"],
@@ -61,7 +61,9 @@ def list_tokens(ledger: LedgerUrl = None, json: Json = False) -> None:
 
 @group.command()
 @spread
-def revoke(name: str, signed: Signed) -> None:
+def revoke(name: str, signed: DecisionOptions) -> None:
     """End a token, and those that it made. What it has already asked for goes on."""
-    revoked = operate(signed.ledger, lambda it: lazy.issuing.revoke(it, name, signed.signature))
+    revoked = operate(
+        signed.ledger, lambda it: lazy.named_tokens.revoke(it, name, signed.signature)
+    )
     show(signed.json, lazy.views.token(revoked), "Revoked.")

@@ -50,7 +50,7 @@ log = logging.getLogger("onceward.operator")
 SHOWN = 10
 
 
-class Given(TypedDict, total=False):
+class ActionOptions(TypedDict, total=False):
     destination_id: str | None
     fields: Mapping[str, Any] | None
     finding: int | None
@@ -130,7 +130,12 @@ class Operator:
         return not holder.limited
 
     async def act(
-        self, verb: Verb, named: str, by: Signature, version: int | None, **given: Unpack[Given]
+        self,
+        verb: Verb,
+        named: str,
+        by: Signature,
+        version: int | None,
+        **given: Unpack[ActionOptions],
     ) -> Acted:
         record = (await self.resolve(named)).record
         subject, finding, corrected, remedies = record.subject, given.get("finding"), None, []

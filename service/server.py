@@ -17,7 +17,7 @@ with needs_extra("service"):
     from fastapi import FastAPI
 
     from onceward.service.api import build_app
-    from onceward.service.api.plumbing import Json
+    from onceward.service.api.common import Json
     from onceward.service.api.reports import metrics_app
     from onceward.service.console import mount_console
     from onceward.service.runtime.node import Node
@@ -35,7 +35,7 @@ async def serve(node: Node, host: str, port: int) -> None:
 def _mount_mcp(app: FastAPI, node: Node, tokens: Tokens) -> AbstractAsyncContextManager[None]:
     """Returns what must run beside the app. Only a configured upstream needs the `mcp` extra."""
     try:
-        from onceward.service.mcp.serving import OverHttp
+        from onceward.service.mcp.gateway import HttpGateway
     except ConfigError as missing_extra:
         if node.config.upstreams:
             raise
@@ -44,7 +44,7 @@ def _mount_mcp(app: FastAPI, node: Node, tokens: Tokens) -> AbstractAsyncContext
             lambda: Json(refusal, 501)
         )
         return nullcontext()
-    gateway = OverHttp(node, tokens)
+    gateway = HttpGateway(node, tokens)
     app.add_route("/mcp", gateway, include_in_schema=False)  # type: ignore[arg-type]
     return gateway.running()
 

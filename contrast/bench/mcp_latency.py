@@ -14,7 +14,7 @@ from onceward.contrast.stage import Stage
 from onceward.core.errors import needs_extra
 from onceward.core.model.holders import Holder
 from onceward.local.processes import free_port
-from onceward.operations import issuing
+from onceward.operations import named_tokens
 
 WARM_UP = 20
 UPSTREAM = """
@@ -50,7 +50,9 @@ async def mcp(stage: Stage, quick: bool) -> Costs:
             command=sys.executable, args=[*arguments], env=env, cwd=stage.folder
         )
 
-    token, _ = await issuing.make(stage.operator(queue), Holder("bench", scopes=("bench",)), None)
+    token, _ = await named_tokens.create(
+        stage.operator(queue), Holder("bench", scopes=("bench",)), None
+    )
     async with AsyncExitStack() as stack:
         http = httpx2.AsyncClient(headers={"Authorization": f"Bearer {token}"}, timeout=60)
         await stack.enter_async_context(http)

@@ -4,7 +4,7 @@ from importlib.metadata import version
 
 from fastapi import FastAPI
 
-from onceward.service.api import actions, effects, plumbing, reports, webhooks
+from onceward.service.api import actions, common, effects, reports, webhooks
 from onceward.service.api import tokens as token_routes
 from onceward.service.runtime.node import Node
 from onceward.service.runtime.tokens import Tokens
@@ -21,5 +21,5 @@ def build_app(node: Node, tokens: Tokens) -> FastAPI:
     callers = (effects.public, effects.router, effects.batches, reports.monitoring, webhooks.router)
     for router in (*callers, actions.router, token_routes.router, reports.evidence):
         app.include_router(router)
-    plumbing.handle_errors(app)
+    common.handle_errors(app)
     return app

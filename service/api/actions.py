@@ -8,10 +8,17 @@ from fastapi import Request, Response
 from onceward.core.model.controls import LIFTING, ORDERS, Order, Target
 from onceward.core.protocol.actions import Verb
 from onceward.operations import views
+from onceward.service.api.common import (
+    Access,
+    Json,
+    NamedBody,
+    SignedBody,
+    authenticated_router,
+    operator_of,
+)
 from onceward.service.api.effects import NewEffect
-from onceward.service.api.plumbing import Access, Json, Named, SignedBody, guarded, operator_of
 
-router = guarded(Access.OPERATOR)
+router = authenticated_router(Access.OPERATOR)
 
 
 class Decision(SignedBody):
@@ -23,11 +30,11 @@ class MarkDone(Decision):
     result: Any = None
 
 
-class Sending(Decision):
+class SendDecision(Decision):
     detached: bool = False
 
 
-class Reopen(Sending):
+class Reopen(SendDecision):
     fields: dict[str, Any] | None = None
 
 
@@ -62,7 +69,7 @@ _BODIES: dict[Verb, type[Decision]] = {
     Verb.COMPENSATE: Compensate,
 }
 for _verb in Verb:
-    _add(_verb, _BODIES.get(_verb, Sending if _verb.sends else Decision))
+    _add(_verb, _BODIES.get(_verb, SendDecision if _verb.sends else Decision))
 
 
 @router.post("/v1/cancellations")
@@ -72,12 +79,12 @@ async def cancel_identity(request: Request, body: CancelIdentity) -> Response:
     return Json(views.acted(await operator_of(request).cancel_identity(*given)))
 
 
-class Aimed(SignedBody):
+class ControlTarget(SignedBody):
     target: Literal["all", "type", "scope", "destination", "effect"] = "all"
     name: str = ""
 
 
-class Stopping(Aimed):
+class NewControl(ControlTarget):
     unseen: bool = False
     """Take a name that the ledger has never heard of."""
 
@@ -90,18 +97,18 @@ async def list_controls(request: Request) -> Response:
 
 
 @router.post("/v1/controls/close-breaker")
-async def close_breaker(request: Request, body: Named) -> Response:
+async def close_breaker(request: Request, body: NamedBody) -> Response:
     """Let a destination's held sends go, without waiting for a trial."""
     await operator_of(request).close_breaker(body.name, body.signature(request))
     return Json({"message": "Closed."})
 
 
-def _add_order(name: str, order: Order, aim: Target | None, meaning: str) -> None:
+def _add_order(name: str, order: Order, target: Target | None, meaning: str) -> None:
     async def give(request: Request, body: SignedBody) -> Response:
         operator, said = operator_of(request), dict(body)
         given = (
             order,
-            aim or Target(said["target"]),
+            target or Target(said["target"]),
             said.get("name", ""),
             body.signature(request),
         )
@@ -109,8 +116,8 @@ def _add_order(name: str, order: Order, aim: Target | None, meaning: str) -> Non
         change = operator.lift if name in LIFTING else place
         return Json(views.control(await change(*given)))
 
-    aimed = Aimed if name in LIFTING else Stopping
-    give.__annotations__["body"] = {None: aimed, Target.ALL: SignedBody}.get(aim, Named)
+    targeted = ControlTarget if name in LIFTING else NewControl
+    give.__annotations__["body"] = {None: targeted, Target.ALL: SignedBody}.get(target, NamedBody)
     router.post(f"/v1/controls/{name}", name=name.replace("-", "_"), description=meaning)(give)
 
 

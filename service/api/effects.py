@@ -17,11 +17,11 @@ from onceward.core.model.states import FindingKind, Hold, OutcomeKind, Stage, St
 from onceward.core.values import MAX_BATCH, MAX_BATCH_BYTES
 from onceward.ledger import history, search
 from onceward.operations import views
-from onceward.service.api.plumbing import Access, Body, Json, guarded, holder_of, node_of
+from onceward.service.api.common import Access, Body, Json, authenticated_router, holder_of, node_of
 
 public = APIRouter()
-router = guarded(Access.CALLER)
-batches = guarded(Access.CALLER, MAX_BATCH_BYTES)
+router = authenticated_router(Access.CALLER)
+batches = authenticated_router(Access.CALLER, MAX_BATCH_BYTES)
 
 Wait = Annotated[float, Query(ge=0, le=300, description="Seconds to wait for a final outcome.")]
 

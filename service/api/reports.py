@@ -11,12 +11,12 @@ from onceward.ledger import Ledger
 from onceward.ledger.search import Filter, instant, look
 from onceward.operations import views
 from onceward.operations.export import Format, export
-from onceward.service.api.plumbing import Access, Json, guarded, holder_of, node_of
+from onceward.service.api.common import Access, Json, authenticated_router, holder_of, node_of
 from onceward.service.runtime.metrics import MEDIA_TYPE
 from onceward.service.runtime.node import Node
 
-monitoring = guarded(Access.CALLER)
-evidence = guarded(Access.OPERATOR)
+monitoring = authenticated_router(Access.CALLER)
+evidence = authenticated_router(Access.OPERATOR)
 
 
 @monitoring.get("/metrics", responses={200: {"content": {"text/plain": {}}}})

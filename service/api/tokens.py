@@ -8,10 +8,18 @@ from onceward.core import values
 from onceward.core.errors import ConfigError, InvalidEffect
 from onceward.core.model.declaration import seconds
 from onceward.core.model.holders import Holder
-from onceward.operations import issuing, views
-from onceward.service.api.plumbing import Access, Body, Json, Named, guarded, holder_of, operator_of
+from onceward.operations import named_tokens, views
+from onceward.service.api.common import (
+    Access,
+    Body,
+    Json,
+    NamedBody,
+    authenticated_router,
+    holder_of,
+    operator_of,
+)
 
-router = guarded(Access.OPERATOR)
+router = authenticated_router(Access.OPERATOR)
 
 
 class NewToken(Body):
@@ -35,11 +43,11 @@ async def make_token(request: Request, body: NewToken) -> Response:
         values.check_value("bind", [field, value])
     name, maker = body.name or uuid.uuid4().hex[:16], holder_of(request).name or "the API"
     wanted = Holder(name, False, (body.scope,), (*body.types,), body.bind, made_by=maker)
-    secret, made = await issuing.make(operator_of(request), wanted, life)
+    secret, made = await named_tokens.create(operator_of(request), wanted, life)
     return Json({"token": secret, **views.token(made)}, 201)
 
 
 @router.post("/v1/tokens/revoke")
-async def revoke_token(request: Request, body: Named) -> Response:
-    revoked = await issuing.revoke(operator_of(request), body.name, body.signature(request))
+async def revoke_token(request: Request, body: NamedBody) -> Response:
+    revoked = await named_tokens.revoke(operator_of(request), body.name, body.signature(request))
     return Json(views.token(revoked))

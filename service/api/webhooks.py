@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from onceward.core import values
 from onceward.core.errors import LedgerUnavailable
 from onceward.core.model.record import Record
-from onceward.service.api.plumbing import Json, Problem, node_of, read_body
+from onceward.service.api.common import Json, Problem, node_of, read_body
 from onceward.service.runtime.node import Node
 from onceward.worker import notices
 

@@ -10,8 +10,8 @@ from starlette.staticfiles import StaticFiles
 
 from onceward.core.errors import LedgerUnavailable, OncewardError
 from onceward.operations.operator import Operator
-from onceward.service.api.plumbing import STATUSES
-from onceward.service.console import bulk_actions, deciding, pages
+from onceward.service.api.common import STATUSES
+from onceward.service.console import actions, auth, bulk_actions, pages
 from onceward.service.console.rendering import ROOT, render
 from onceward.service.console.state import ConsoleState, SignInNeeded, recognise
 from onceward.service.runtime.tokens import Tokens
@@ -30,7 +30,7 @@ def mount_console(app: FastAPI, operator: Operator, tokens: Tokens, home: Path) 
     console.state.console = ConsoleState(operator, tokens, home)
     # Resolved, since an install may be made of links, and files behind those are not served.
     console.mount("/static", StaticFiles(directory=Path(__file__).resolve().parent / "static"))
-    for module in (pages, deciding, bulk_actions):
+    for module in (pages, auth, actions, bulk_actions):
         console.include_router(module.router)
 
     @console.middleware("http")
@@ -53,6 +53,6 @@ def mount_console(app: FastAPI, operator: Operator, tokens: Tokens, home: Path) 
     async def failed(request: Request, error: HTTPException) -> Response:
         return render(request, "problem", error.status_code, message=error.detail)
 
-    console.add_exception_handler(SignInNeeded, deciding.ask_to_sign_in)
+    console.add_exception_handler(SignInNeeded, auth.ask_to_sign_in)
     app.mount(ROOT, console)
     app.get("/", include_in_schema=False)(lambda: RedirectResponse(f"{ROOT}/"))

@@ -15,7 +15,7 @@ from onceward.core.errors import InvalidEffect
 from onceward.core.model.callers import Signature
 from onceward.core.model.states import Attention, State
 from onceward.ledger.search import Filter, instant
-from onceward.service.api.plumbing import MAX_BODY, read_body
+from onceward.service.api.common import MAX_BODY, read_body
 from onceward.service.console.state import Session, recognise, signed_in
 
 Choice = TypeVar("Choice", bound=StrEnum)

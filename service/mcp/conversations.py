@@ -16,7 +16,7 @@ from onceward.core.messages import Inquiry
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import EffectType
 from onceward.core.model.outcome import Outcome
-from onceward.service.mcp.binding import Binding
+from onceward.service.mcp.bound_arguments import BoundArguments
 from onceward.service.runtime.node import Node
 
 
@@ -42,7 +42,7 @@ class Conversation:
         self, node: Node, scope: str, bind: Mapping[str, str], named: Collection[str]
     ) -> None:
         self._node, self.tools = node, dict[str, EffectTool]()
-        self.binding = Binding(bind)
+        self.bound = BoundArguments(bind)
         declared = [node.routes[name].effect_type for name in named] or [
             # Unbound, it could act on what the binding is there to keep it from.
             route.effect_type

@@ -26,7 +26,7 @@ from onceward import (
     Wording,
     effect_id,
 )
-from onceward.agents import EffectTool, effect_tool, making, status_tool
+from onceward.agents import EffectTool, effect_tool, factory, status_tool
 from onceward.local.processes import free_port
 from onceward.local.temporal import dev_server
 from onceward.testing import Cue, MemoryDestination
@@ -149,7 +149,7 @@ async def test_a_run_from_before_the_checks_replays(onceward_env, monkeypatch):
     """The history is made with the checks off, in imitation of a release that lacks them."""
     async with onceward_env({Refund: MemoryDestination()}, workflows=[Careless]) as env:
         with monkeypatch.context() as older:
-            older.setattr(making, "_fixed", lambda *_: {})
+            older.setattr(factory, "_fixed", lambda *_: {})
             older.setattr(EffectTool, "_problem", lambda *_: None)
             run = await env.start(Careless.run)
             assert await run.result() == "done"

@@ -12,8 +12,8 @@ from onceward import Absent, Ambiguous, ConfigError, Indeterminate, NotSent, Ok,
 from onceward.core.model.answers import Exists, Flaw
 from onceward.core.values import dig
 from onceward.destinations import upstream
-from onceward.service.mcp.binding import Binding
-from onceward.service.mcp.passing import Passage
+from onceward.service.mcp.bound_arguments import BoundArguments
+from onceward.service.mcp.proxy import UpstreamProxy
 from tests.support import imitation_mcp
 from tests.support.imitation_mcp import notes
 from tests.support.mcp import IMITATION, REFERENCE, load, opened
@@ -295,24 +295,26 @@ async def test_a_list_is_checked_as_one_over_http_is(tmp_path):
 )
 async def test_a_file_that_does_not_fit_is_refused_at_the_start(tmp_path, changed, problem):
     async def start():
-        passage = Passage(load(tmp_path, **changed), ())
+        upstreams = UpstreamProxy(load(tmp_path, **changed), ())
         try:
-            await passage.open(patient=True)
+            await upstreams.open(patient=True)
         finally:
-            await passage.close()
+            await upstreams.close()
 
     with pytest.raises(ConfigError, match=problem):
         await start()
 
 
 async def test_an_upstream_that_was_down_at_the_start_is_met_by_a_call(tmp_path):
-    passage = Passage(load(tmp_path, reach='command = ["./late"]'), ())
+    upstreams = UpstreamProxy(load(tmp_path, reach='command = ["./late"]'), ())
     try:
-        await passage.open(patient=True)
-        assert passage.awaits("read")
-        assert "Nothing was done" in (await passage.call("read", {}, Binding({}))).content[0].text
+        await upstreams.open(patient=True)
+        assert upstreams.awaits("read")
+        refusal = await upstreams.call("read", {}, BoundArguments({}))
+        assert "Nothing was done" in refusal.content[0].text
         (late := tmp_path / "late").write_text(f"#!/bin/sh\nexec {' '.join(json.loads(IMITATION))}")
         late.chmod(0o700)
-        assert (await passage.call("read", {"says": "here"}, Binding({}))).content[0].text == "here"
+        answer = await upstreams.call("read", {"says": "here"}, BoundArguments({}))
+        assert answer.content[0].text == "here"
     finally:
-        await passage.close()
+        await upstreams.close()

@@ -10,7 +10,7 @@ from playwright.async_api import async_playwright, expect
 
 from onceward.core.protocol.actions import Verb
 from onceward.local.processes import free_port
-from onceward.service.console.deciding import DONE
+from onceward.service.console.actions import DONE
 from onceward.testing.proxy import Action, Fault
 from tests.support.service import OPERATOR_TOKEN, TOKEN, serving
 from tests.support.waiting import eventually

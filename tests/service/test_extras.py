@@ -25,7 +25,7 @@ def test_only_the_servers_commands_import_an_extra(tmp_path):
         *("fastapi", "starlette", "uvicorn", "jinja2", "itsdangerous", "prometheus_client"),
         *("standardwebhooks", "psycopg", "mcp", "httpx2", "platformdirs", "rattler"),
     )
-    names = {*" ".join(lazy._HOMES.values()).split()} - {"server", "serving", "drafting"}
+    names = {*" ".join(lazy._HOMES.values()).split()} - {"server", "gateway", "scaffold"}
     program = f"import onceward.cli.main\nfrom onceward.cli.lazy import {', '.join(names)}"
     env = {**os.environ, **without(tmp_path, *packages)}
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=env, check=True)

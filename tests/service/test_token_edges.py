@@ -13,11 +13,11 @@ from onceward.core.model.holders import Holder
 from onceward.core.model.identity import subject_of
 from onceward.core.protocol import actions
 from onceward.ledger import Ledger, search
-from onceward.operations import bulk, issuing
+from onceward.operations import bulk, named_tokens
 from onceward.operations.operator import Operator
-from onceward.service.api import build_app, plumbing
+from onceward.service.api import build_app, common
 from onceward.service.console import mount_console
-from onceward.service.mcp import serving
+from onceward.service.mcp import gateway
 from onceward.service.runtime.tokens import Tokens
 
 BY = sign("root", "left")
@@ -41,11 +41,11 @@ def client(operator, home):
 
 
 async def make(operator, name, /, **limits):
-    return await issuing.make(operator, Holder(name, **limits), None)
+    return await named_tokens.create(operator, Holder(name, **limits), None)
 
 
 async def revoke(operator, name):
-    await issuing.revoke(operator, name, BY)
+    await named_tokens.revoke(operator, name, BY)
 
 
 async def test_a_bulk_action_stops_when_its_token_is_revoked(operator, monkeypatch):
@@ -75,7 +75,7 @@ async def test_a_bulk_action_stops_when_its_token_is_revoked(operator, monkeypat
 async def test_a_body_that_arrives_after_revocation_does_nothing(
     operator, tmp_path, monkeypatch, path
 ):
-    monkeypatch.setattr(plumbing, "SLOW_BODY", 0)
+    monkeypatch.setattr(common, "SLOW_BODY", 0)
     secret, _ = await make(operator, "ana", operator=True)
     async with client(operator, tmp_path) as http:
         await http.post("/console/sign-in", data={"token": secret})
@@ -90,10 +90,10 @@ async def test_a_body_that_arrives_after_revocation_does_nothing(
 
 
 async def test_a_late_body_is_refused_over_mcp_too(operator, monkeypatch):
-    monkeypatch.setattr(serving, "SLOW_BODY", 0)
+    monkeypatch.setattr(gateway, "SLOW_BODY", 0)
     secret, _ = await make(operator, "chat", scopes=("acme",))
     node = SimpleNamespace(ledger=operator.ledger, routes=[], config=SimpleNamespace(upstreams={}))
-    gateway = serving.OverHttp(node, Tokens("caller", "operator"))
+    endpoint = gateway.HttpGateway(node, Tokens("caller", "operator"))
     headers = {"Authorization": f"Bearer {secret}", "Content-Type": "application/json"}
 
     async def ping(*, revoking):
@@ -101,8 +101,8 @@ async def test_a_late_body_is_refused_over_mcp_too(operator, monkeypatch):
             await revoke(operator, "chat")
         yield b'{"jsonrpc": "2.0", "id": 1, "method": "ping"}'
 
-    http = httpx.AsyncClient(transport=httpx.ASGITransport(gateway), headers=headers)
-    async with gateway.running(), http:
+    http = httpx.AsyncClient(transport=httpx.ASGITransport(endpoint), headers=headers)
+    async with endpoint.running(), http:
         for revoking, status in ((False, 200), (True, 401)):
             reply = await http.post("http://localhost/mcp", content=ping(revoking=revoking))
             assert reply.status_code == status
@@ -111,11 +111,11 @@ async def test_a_late_body_is_refused_over_mcp_too(operator, monkeypatch):
 async def test_mcp_refuses_a_foreign_origin(operator):
     secret, _ = await make(operator, "chat", scopes=("acme",))
     node = SimpleNamespace(ledger=operator.ledger, routes=[], config=SimpleNamespace(upstreams={}))
-    gateway = serving.OverHttp(node, Tokens("caller", "operator"))
+    endpoint = gateway.HttpGateway(node, Tokens("caller", "operator"))
     headers = {"Authorization": f"Bearer {secret}"}
     ping = {"jsonrpc": "2.0", "id": 1, "method": "ping"}
-    http = httpx.AsyncClient(transport=httpx.ASGITransport(gateway), headers=headers)
-    async with gateway.running(), http:
+    http = httpx.AsyncClient(transport=httpx.ASGITransport(endpoint), headers=headers)
+    async with endpoint.running(), http:
         for more, status in [
             ({"Origin": "http://other.test"}, 403),
             ({"Origin": "http://other.test", "Host": "other.test"}, 403),

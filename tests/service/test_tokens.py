@@ -7,7 +7,7 @@ import pytest
 import pytest_asyncio
 
 from onceward.core.protocol.actions import Verb
-from onceward.service.console import bulk_actions, deciding, pages
+from onceward.service.console import actions, auth, bulk_actions, pages
 from tests.support.service import SIGNED, serving
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -105,7 +105,7 @@ async def test_no_route_leaks_or_changes_anything_for_a_stranger(service):
         if path != "/healthz"
     ] + [
         (method, f"/console{route.path}".replace("{action}", verb))
-        for module in (pages, deciding, bulk_actions)
+        for module in (pages, auth, actions, bulk_actions)
         for route in module.router.routes
         for method in route.methods
         for verb in (Verb if "{action}" in route.path else [""])

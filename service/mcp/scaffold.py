@@ -11,7 +11,7 @@ with needs_extra("mcp"):
     from mcp import types
 
     from onceward.destinations.upstream import Upstream
-    from onceward.service.mcp.binding import kinds_of
+    from onceward.service.mcp.bound_arguments import kinds_of
 
 _KINDS = {"number": "decimal"} | {
     it: it for it in ("string", "integer", "boolean", "object", "array")
@@ -26,7 +26,7 @@ _HEAD = """\
 """
 
 
-async def draft(command: Sequence[str]) -> str:
+async def starter_config(command: Sequence[str]) -> str:
     url = command[0] if command[0].startswith(("http://", "https://")) else None
     upstream = Upstream(command[0], url=url) if url else Upstream(command[0], command=command)
     try:

@@ -30,7 +30,7 @@ with needs_extra("mcp"):
     from starlette.types import Message, Receive, Scope, Send
 
     from onceward.service.mcp.conversations import Conversation
-    from onceward.service.mcp.passing import Passage
+    from onceward.service.mcp.proxy import UpstreamProxy
 
 Context = ServerRequestContext[Any]
 # Agreement with Host would prove nothing: a page that has rebound its name to us sets both.
@@ -47,16 +47,16 @@ _ORIGINS = TransportSecurityMiddleware(
 )
 
 
-async def on_stdio(
+async def serve_stdio(
     node: Node, scope: str, bind: Mapping[str, str], named: Collection[str], wait: float
 ) -> None:
     conversation = Conversation(node, scope, bind, named)
     async with (
-        _passage(node, patient=False) as passage,
+        _open_proxy(node, patient=False) as proxy,
         node.running(),
         stdio_server() as (reading, writing),
     ):
-        server = _server(passage, lambda _: (conversation, None), wait, shared=False)
+        server = _server(proxy, lambda _: (conversation, None), wait, shared=False)
         await server.run(reading, writing, server.create_initialization_options())
 
 
@@ -64,18 +64,18 @@ class _TokenEnded(Exception):
     pass
 
 
-class OverHttp:
+class HttpGateway:
     """It keeps no session, so any process can answer, and each request's token says all."""
 
     def __init__(self, node: Node, tokens: Tokens) -> None:
         self._node, self._tokens = node, tokens
-        self._conversation = lru_cache(maxsize=1024)(self._converse)
+        self._conversation = lru_cache(maxsize=1024)(self._new_conversation)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         # The service has other work, which an upstream that is down must not stop.
-        async with _passage(self._node, patient=True) as passage:
-            server = _server(passage, _admitted, WAIT, shared=True)
+        async with _open_proxy(self._node, patient=True) as proxy:
+            server = _server(proxy, _admitted, WAIT, shared=True)
             self._manager = StreamableHTTPSessionManager(server, json_response=True, stateless=True)
             ready = asyncio.Event()
 
@@ -130,7 +130,7 @@ class OverHttp:
 
         return checked
 
-    def _converse(
+    def _new_conversation(
         self, scope: str | None, bind: tuple[tuple[str, str], ...], named: tuple[str, ...]
     ) -> Conversation:
         if scope is None:
@@ -144,35 +144,35 @@ def _admitted(context: Context) -> tuple[Conversation, str | None]:
 
 
 @asynccontextmanager
-async def _passage(node: Node, *, patient: bool) -> AsyncIterator[Passage]:
+async def _open_proxy(node: Node, *, patient: bool) -> AsyncIterator[UpstreamProxy]:
     ours = [*(tool_name(route.effect_type.name) for route in node.routes), results.STATUS_TOOL]
-    passage = Passage(node.config, ours)
+    proxy = UpstreamProxy(node.config, ours)
     try:
-        await passage.open(patient=patient)
-        yield passage
+        await proxy.open(patient=patient)
+        yield proxy
     finally:
-        await passage.close()
+        await proxy.close()
 
 
 def _server(
-    passage: Passage,
+    proxy: UpstreamProxy,
     admitted: Callable[[Context], tuple[Conversation, str | None]],
     wait: float,
     *,
     shared: bool,
 ) -> Server[Any]:
     async def list_tools(context: Context, _: object) -> types.ListToolsResult:
-        await passage.catch_up()
+        await proxy.catch_up()
         conversation, _ = admitted(context)
-        passed = [conversation.binding.shown(tool) for _, tool in passage.tools.values()]
+        passed = [conversation.bound.shown(tool) for _, tool in proxy.tools.values()]
         return types.ListToolsResult(tools=[*conversation.listed(), *passed])
 
     async def call_tool(
         context: Context, call: types.CallToolRequestParams
     ) -> types.CallToolResult:
         conversation, token = admitted(context)
-        if call.name in passage.tools or passage.awaits(call.name):
-            return await passage.call(call.name, call.arguments, conversation.binding)
+        if call.name in proxy.tools or proxy.awaits(call.name):
+            return await proxy.call(call.name, call.arguments, conversation.bound)
         asker = Caller(
             uuid.uuid4().hex, call_id=values.brief(f"mcp-{context.request_id}", 200), token=token
         )
@@ -185,5 +185,5 @@ def _server(
         )
 
     handlers: dict[str, Any] = {"on_list_tools": list_tools, "on_call_tool": call_tool}
-    handlers |= passage.handlers(lambda context: admitted(context)[0].binding, shared)
+    handlers |= proxy.handlers(lambda context: admitted(context)[0].bound, shared)
     return Server("onceward", version=version("onceward"), **handlers)

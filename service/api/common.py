@@ -54,7 +54,7 @@ class SignedBody(Body):
         return holder_of(request).signs(self.by, self.reason)
 
 
-class Named(SignedBody):
+class NamedBody(SignedBody):
     name: str
 
 
@@ -86,7 +86,7 @@ def operator_of(request: Request) -> Operator:
     return node_of(request).operator.acting_as(holder_of(request))
 
 
-def guarded(needed: Access, max_body: int = MAX_BODY) -> APIRouter:
+def authenticated_router(needed: Access, max_body: int = MAX_BODY) -> APIRouter:
     """A router that checks the token before it reads a byte of the body."""
 
     class Route(APIRoute):

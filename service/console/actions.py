@@ -1,22 +1,18 @@
-"""The forms: signing in, and those that change something."""
+"""The forms that act on one effect, a pause or a breaker."""
 
-import secrets
 from functools import partial
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import RedirectResponse
 from starlette.exceptions import HTTPException
 
 from onceward.core import values
-from onceward.core.errors import TooLarge
 from onceward.core.model.controls import Order, Target
-from onceward.core.model.identity import clean_name
 from onceward.core.protocol.actions import Acted, Result, Verb
 from onceward.operations import results
-from onceward.operations.operator import Given
-from onceward.service.console.forms import choice, fields_of, form_of, number
-from onceward.service.console.rendering import ROOT, Banner, redirect, render
-from onceward.service.console.state import COOKIE, LIFETIME, operator_of, state_of
+from onceward.operations.operator import ActionOptions
+from onceward.service.console.forms import choice, form_of, number
+from onceward.service.console.rendering import Banner, redirect
+from onceward.service.console.state import operator_of
 
 router = APIRouter()
 
@@ -48,7 +44,7 @@ async def decide(request: Request, effect: str, action: str) -> Response:
     fields = values.parse_object("fields", typed) if typed else None
     if verb is None or version is None:
         raise HTTPException(422, "The form does not say which version you saw.")
-    given: Given = {"destination_id": form.get("destination_id"), "fields": fields}
+    given: ActionOptions = {"destination_id": form.get("destination_id"), "fields": fields}
     given["detached"] = bool(form.get("detached"))
     if result := form.get("result"):
         given["result"] = results.parse(result)
@@ -85,39 +81,3 @@ async def close_breaker(request: Request) -> Response:
     form = await form_of(request)
     await operator_of(request).close_breaker(form.get("name") or "", form.signature)
     return redirect("/", Banner("Closed the breaker. It opens again if sends go on failing."))
-
-
-LONGEST_LOGIN = 100
-
-
-async def ask_to_sign_in(request: Request, _: Exception) -> Response:
-    """Shown in place of the wanted page, so that a link from an alert survives the sign-in."""
-    wanted = f"{request.url.path}?{request.url.query}" if request.method == "GET" else ""
-    return render(request, "sign_in", 401, wanted=wanted.rstrip("?"), name="", wrong=False)
-
-
-@router.post("/sign-in")
-async def sign_in(request: Request) -> Response:
-    state, fields = state_of(request), await fields_of(request)
-    wanted, typed = fields.get("wanted", ""), fields.get("name", "")
-    if len(typed) > LONGEST_LOGIN:
-        raise TooLarge("name", f"is longer than {LONGEST_LOGIN} characters")
-    holder = await state.tokens.holder(state.ledger, fields.get("token", ""))
-    if not (holder and holder.operator):
-        return render(request, "sign_in", 401, wanted=wanted, name=typed, wrong=True)
-    name = holder.name or clean_name("name", typed)
-    response = RedirectResponse(wanted if wanted.startswith(f"{ROOT}/") else f"{ROOT}/", 303)
-    https = "https" in (request.url.scheme, request.headers.get("x-forwarded-proto"))
-    cookie = state.cookies.dumps(
-        [name, secrets.token_hex(16), *[holder.made_at] * bool(holder.name)]
-    )
-    response.set_cookie(COOKIE, cookie, LIFETIME, path=ROOT, httponly=True, secure=https)
-    return response
-
-
-@router.post("/sign-out")
-async def sign_out(request: Request) -> Response:
-    await form_of(request)
-    response = redirect("/")
-    response.delete_cookie(COOKIE, path=ROOT)
-    return response

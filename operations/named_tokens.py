@@ -1,4 +1,4 @@
-"""Making, listing and revoking named tokens."""
+"""Creating, listing and revoking named tokens."""
 
 from msgspec.structs import replace
 
@@ -10,7 +10,7 @@ from onceward.ledger import tokens
 from onceward.operations.operator import Operator
 
 
-async def make(operator: Operator, wanted: Holder, life: float | None) -> tuple[str, Holder]:
+async def create(operator: Operator, wanted: Holder, life: float | None) -> tuple[str, Holder]:
     """One that a named token makes is named after it, and can do no more than it."""
     maker, wanted = operator.holder, wanted.checked()
     if "/" in (wanted.name or ""):
@@ -27,7 +27,7 @@ async def make(operator: Operator, wanted: Holder, life: float | None) -> tuple[
     return await operator.ledger.run(tokens.create, wanted, life)
 
 
-async def listed(operator: Operator) -> list[Holder]:
+async def list_all(operator: Operator) -> list[Holder]:
     return await operator.ledger.read(tokens.listed)
 
 

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from onceward.cli import lazy
 from onceward.cli.common import Json, app, out, plain, print_json, run, spread
-from onceward.cli.operating import EffectId, Filters, LedgerUrl
+from onceward.cli.operator import EffectId, Filters, LedgerUrl
 from onceward.core.model import timeline
 from onceward.core.protocol.actions import Verb, legal
 from onceward.core.values import dumps

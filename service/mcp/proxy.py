@@ -17,14 +17,14 @@ from onceward.destinations.secrets import Secrets
 from onceward.destinations.tables import suggest
 from onceward.destinations.upstream import MAX_REPLY, Upstream, UpstreamDown, listed
 from onceward.service.config import Config
-from onceward.service.mcp.binding import Binding
+from onceward.service.mcp.bound_arguments import BoundArguments
 
 log = logging.getLogger("onceward.upstream")
 T = TypeVar("T")
 MEET_WITHIN = 5.0
 
 
-class Passage:
+class UpstreamProxy:
     def __init__(self, config: Config, taken: Collection[str]) -> None:
         self._config, self._taken = config, taken
         self.upstreams = [*config.upstreams.values()]
@@ -79,7 +79,7 @@ class Passage:
             await upstream.close()
 
     async def call(
-        self, name: str, arguments: dict[str, Any] | None, binding: Binding
+        self, name: str, arguments: dict[str, Any] | None, bound: BoundArguments
     ) -> types.CallToolResult:
         try:
             if name not in self.tools:
@@ -87,14 +87,14 @@ class Passage:
             if name not in self.tools:
                 raise _Unanswered(f"Nothing was done: the server of {name} can't be used now.")
             upstream, tool = self.tools[name]
-            filled = binding.filled(arguments, tool.input_schema)
+            filled = bound.filled(arguments, tool.input_schema)
             return await _ask(upstream, lambda it: it.session.call_tool(name, filled))
         except _Unanswered as error:
             return types.CallToolResult(
                 content=[types.TextContent(type="text", text=error.message)], is_error=True
             )
 
-    def handlers(self, binding_of: Callable[[Any], Binding], shared: bool) -> dict[str, Any]:
+    def handlers(self, bound_of: Callable[[Any], BoundArguments], shared: bool) -> dict[str, Any]:
         """Only for what some upstream offers. Each page of a list is fetched, and given as one.
 
         Where conversations share the process, a bound one gets no resources: nothing says whose
@@ -102,7 +102,7 @@ class Passage:
         """
 
         def offering(kind: str, context: object) -> list[Upstream]:
-            hidden = shared and kind == "resources" and binding_of(context)
+            hidden = shared and kind == "resources" and bound_of(context)
             return [] if hidden else self._offering[kind]
 
         def listing(kind: str, what: str, result: Any) -> Any:
@@ -114,15 +114,17 @@ class Passage:
 
             return handle
 
-        def fetching(kind: str, fetch: Callable[[Client, Any, Binding], Awaitable[Any]]) -> Any:
+        def fetching(
+            kind: str, fetch: Callable[[Client, Any, BoundArguments], Awaitable[Any]]
+        ) -> Any:
             async def handle(context: object, asked: Any) -> Any:
                 if not (upstreams := offering(kind, context)):
                     raise MCPError(types.INVALID_PARAMS, f"This token has no {kind}.")
-                (*others, last), binding = upstreams, binding_of(context)
+                (*others, last), bound = upstreams, bound_of(context)
                 for upstream in others:
                     with suppress(MCPError):
-                        return await _ask(upstream, lambda it: fetch(it, asked, binding))
-                return await _ask(last, lambda it: fetch(it, asked, binding))
+                        return await _ask(upstream, lambda it: fetch(it, asked, bound))
+                return await _ask(last, lambda it: fetch(it, asked, bound))
 
             return handle
 
@@ -150,11 +152,11 @@ class Passage:
 
 
 async def _prompt(
-    client: Client, asked: types.GetPromptRequestParams, binding: Binding
+    client: Client, asked: types.GetPromptRequestParams, bound: BoundArguments
 ) -> types.GetPromptResult:
-    prompts = await listed(client, "prompts") if binding else []
+    prompts = await listed(client, "prompts") if bound else []
     names = [each.name for it in prompts if it.name == asked.name for each in it.arguments or ()]
-    return await client.get_prompt(asked.name, binding.filled(asked.arguments, {"required": names}))
+    return await client.get_prompt(asked.name, bound.filled(asked.arguments, {"required": names}))
 
 
 class _Unanswered(MCPError):

@@ -7,7 +7,7 @@ import typer
 
 from onceward.cli import lazy
 from onceward.cli.common import DEFAULT_CONFIG, ConfigFile, app, out, plain, run
-from onceward.cli.operating import Bind, Host, LedgerUrl, Port, bound, operate
+from onceward.cli.operator import Bind, Host, LedgerUrl, Port, bound, operate
 
 
 @app.command()
@@ -55,7 +55,7 @@ def mcp(
 ) -> None:
     """Serve effects and passed tools over MCP, on standard input and output, with a worker."""
     # A client starts this in any folder that it likes.
-    run(lazy.serving.on_stdio(_node(config, beside=True), scope, bound(bind), types or (), wait))
+    run(lazy.gateway.serve_stdio(_node(config, beside=True), scope, bound(bind), types or (), wait))
 
 
 def _node(file: Path, *, beside: bool = False) -> "lazy.node.Node":

@@ -56,7 +56,7 @@ class Filters:
 
 
 @dataclass(frozen=True)
-class Signed:
+class DecisionOptions:
     """The options of every decision."""
 
     reason: Annotated[str, typer.Option(help=WHY)]
@@ -70,7 +70,7 @@ class Signed:
 
 
 @dataclass(frozen=True)
-class DryRun:
+class DryRunOptions:
     """The options of a command that is a dry run until it is told otherwise."""
 
     execute: Annotated[bool, typer.Option("--execute", help="Do it. Needs --reason.")] = False
@@ -83,7 +83,7 @@ class DryRun:
     def signature(self) -> Signature | None:
         if self.execute and self.reason is None:
             raise InvalidEffect("reason", "--execute needs --reason")
-        return Signed(self.reason or "", self.by).signature if self.execute else None
+        return DecisionOptions(self.reason or "", self.by).signature if self.execute else None
 
     def report(self, document: dict[str, object], *lines: str) -> None:
         if not self.execute:

@@ -9,7 +9,7 @@ from typing import Any
 from mcp import types
 
 
-class Binding:
+class BoundArguments:
     """An argument is named like a field if only case, `_` and `-` tell them apart."""
 
     def __init__(self, bind: Mapping[str, str]) -> None:

@@ -1,4 +1,4 @@
-"""Making a tool from an effect type, and from what the host binds and allows."""
+"""`effect_tool`, which builds a tool from an effect type and what the host binds and allows."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
