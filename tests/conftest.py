@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import os
+from unittest.mock import patch
 
 import pytest
 from hypothesis import settings
@@ -8,6 +9,7 @@ from hypothesis import settings
 from onceward.contrast.reference import ReferenceProcess
 from onceward.local.postgres import Postgres
 from onceward.testing.proxy import FaultProxy
+from tests.support.forked import ForkedChild
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -24,6 +26,12 @@ def pytest_collection_finish():
     # Every library is imported by now, and the collector need not keep walking them.
     gc.freeze()
     gc.set_threshold(10_000)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def forked_workers():
+    with patch("onceward.contrast.worker.Child", ForkedChild):
+        yield
 
 
 @pytest.fixture(scope="session")

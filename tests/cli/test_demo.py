@@ -6,13 +6,13 @@ import sys
 import psutil
 import pytest
 
-from tests.support.command import ONCEWARD, ROOT, onceward
+from tests.support.command import ONCEWARD, ROOT, unforked
 
 EFFECT_ID = "0bb7e8d64711e0cc5ec277fb9bb64d3d321fdd53dd92b8ebb1752fde822785f5"
 
 
 def test_the_demo_shows_the_contrast_and_keeps_its_evidence(tmp_path):
-    report = json.loads(onceward("demo", "--json", "--keep", cwd=tmp_path).stdout)
+    report = json.loads(unforked("demo", "--json", "--keep", cwd=tmp_path).stdout)
     assert report["summary"] == {
         "onceward": {
             "effect_id": EFFECT_ID,
@@ -27,7 +27,7 @@ def test_the_demo_shows_the_contrast_and_keeps_its_evidence(tmp_path):
     assert [beat["arm"] for beat in report["events"]] == ["onceward"] * 12 + ["b5"] * 4
     assert sum("exit status -9" in beat["evidence"] for beat in report["events"]) == 2
 
-    story = onceward("inspect", EFFECT_ID[:12], cwd=tmp_path).stdout
+    story = unforked("inspect", EFFECT_ID[:12], cwd=tmp_path).stdout
     beats = [
         "Decision 1: allowed",
         "is in doubt",
@@ -35,7 +35,7 @@ def test_the_demo_shows_the_contrast_and_keeps_its_evidence(tmp_path):
         "Decision 2: denied by dedup",
     ]
     assert sorted(beats, key=story.index) == beats
-    assert "no effect has the id" in onceward("inspect", "f" * 64, cwd=tmp_path, status=2).stderr
+    assert "no effect has the id" in unforked("inspect", "f" * 64, cwd=tmp_path, status=2).stderr
 
 
 @pytest.mark.parametrize("interrupt", [signal.SIGINT, signal.SIGTERM])
@@ -51,7 +51,7 @@ def test_an_interrupted_demo_leaves_nothing_running(tmp_path, interrupt):
 
 
 def test_inspect_does_not_invent_a_ledger(tmp_path):
-    assert "there is no ledger" in onceward("inspect", EFFECT_ID, cwd=tmp_path, status=2).stderr
+    assert "there is no ledger" in unforked("inspect", EFFECT_ID, cwd=tmp_path, status=2).stderr
     assert list(tmp_path.iterdir()) == []
 
 

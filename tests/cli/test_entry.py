@@ -10,17 +10,17 @@ import pytest
 import typer
 
 from onceward.cli.main import GROUPS, app
-from tests.support.command import onceward
+from tests.support.command import unforked
 
 ASCII = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
 
 
 def test_the_version(tmp_path):
-    assert onceward("--version", cwd=tmp_path).stdout == f"onceward {version('onceward')}\n"
+    assert unforked("--version", cwd=tmp_path).stdout == f"onceward {version('onceward')}\n"
 
 
 def test_help_lists_each_command_once_under_a_title(tmp_path):
-    text = onceward("--help", cwd=tmp_path).stdout
+    text = unforked("--help", cwd=tmp_path).stdout
     assert re.findall(r"(?m)^(\w.*):$", text) == ["Options", *GROUPS]
     listed = re.findall(r"(?m)^  ([a-z-]+)  ", text.partition("Show this message")[2])
     assert sorted(listed) == sorted(typer.main.get_command(app).commands)
@@ -36,18 +36,18 @@ def test_help_imports_nothing_heavy():
 
 @pytest.mark.parametrize("env", [ASCII, {"PYTHONIOENCODING": "latin-1"}], ids=["C", "latin-1"])
 def test_text_survives_any_locale(tmp_path, env):
-    onceward("init", cwd=tmp_path, env=env)
+    unforked("init", cwd=tmp_path, env=env)
     (tmp_path / "é.csv").write_text("order_id,amount\né€,1\n", encoding="utf-8")
     command = ("submit", "é.csv", "--scope", "café", "--dry-run")
-    [effect] = json.loads(onceward(*command, "--json", cwd=tmp_path, env=env).stdout)["effects"]
+    [effect] = json.loads(unforked(*command, "--json", cwd=tmp_path, env=env).stdout)["effects"]
     assert (effect["scope"], effect["fields"]["order_id"]) == ("café", "é€")
     (tmp_path / "é.csv").write_text("order_id,amount\na,5€\n", encoding="utf-8")
-    refusal = onceward(*command, cwd=tmp_path, env=env, status=2).stderr
+    refusal = unforked(*command, cwd=tmp_path, env=env, status=2).stderr
     assert re.search(r"(?s)é\.csv.*'5€'", refusal)
 
 
 def test_a_misspelt_command_is_offered_the_right_one(tmp_path):
-    assert "Did you mean 'cancel'" in onceward("cancle", cwd=tmp_path, status=2).stderr
+    assert "Did you mean 'cancel'" in unforked("cancle", cwd=tmp_path, status=2).stderr
     assert {type(name) for name in typer.main.get_command(app).commands} == {str}
 
 
@@ -60,7 +60,7 @@ def test_the_warnings_of_temporals_core_go_to_standard_error(tmp_path, temporal_
     # A namespace that is missing draws a warning at once, where an outage takes seconds.
     env = {"TEMPORAL_ADDRESS": temporal_address, "TEMPORAL_NAMESPACE": "missing"}
     command = ("submit", "in.csv", "--scope", "acme", "--wait", 0, "--json")
-    done = onceward(*command, cwd=tmp_path, env=env, status=1)
+    done = unforked(*command, cwd=tmp_path, env=env, status=1)
     assert json.loads(done.stdout)["counts"] == {"pending": 1}
     assert "sdk_core" in done.stderr
 

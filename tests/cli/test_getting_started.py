@@ -6,23 +6,23 @@ import httpx
 
 from onceward.local.processes import Child, free_port
 from tests.docs.pages import blocks
-from tests.support.command import ONCEWARD, onceward
+from tests.support.command import ONCEWARD, unforked
 from tests.support.waiting import eventually
 
 
 async def test_from_init_to_a_duplicate_on_embedded_temporal(tmp_path, reference, monkeypatch):
     env = {"ONCEWARD_HOME": str(tmp_path / "home")}
     config, port = tmp_path / "onceward.toml", free_port()
-    onceward("init", cwd=tmp_path)
-    assert "exists already" in onceward("init", cwd=tmp_path, status=2).stderr
+    unforked("init", cwd=tmp_path)
+    assert "exists already" in unforked("init", cwd=tmp_path, status=2).stderr
     config.write_text(config.read_text().replace("http://127.0.0.1:9000", reference.url))
-    token = onceward("token", cwd=tmp_path, env=env).stdout.strip()
+    token = unforked("token", cwd=tmp_path, env=env).stdout.strip()
     headers = {"Authorization": f"Bearer {token}"}
     body = {"type": "order.create", "scope": "s", "fields": {"order_id": "1", "amount": "2.50"}}
 
     def checks(status):
         report = json.loads(
-            onceward("doctor", "--json", cwd=tmp_path, env=env, status=status).stdout
+            unforked("doctor", "--json", cwd=tmp_path, env=env, status=status).stdout
         )
         return {each["check"]: each["health"] for each in report["checks"]}
 

@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from onceward.cli import lazy
-from tests.support.command import onceward
+from onceward.local.processes import Child
+from tests.support.command import unforked
 from tests.support.service import Service
 
 
@@ -34,6 +35,7 @@ def test_only_the_servers_commands_import_an_extra(tmp_path):
 async def test_the_service_needs_no_mcp(tmp_path, reference_process, temporal_address, order):
     service = Service(tmp_path, reference_process, reference_process, temporal_address)
     service.env |= without(tmp_path, "mcp")
+    service.child_type = Child
     try:
         await service.start()
         assert (await service.post("blind", order)).status_code == 201
@@ -47,5 +49,5 @@ async def test_the_service_needs_no_mcp(tmp_path, reference_process, temporal_ad
 @pytest.mark.parametrize("command", [("serve",), ("mcp", "--scope", "acme")])
 def test_an_upstream_needs_mcp(tmp_path, command):
     (tmp_path / "onceward.toml").write_text('[upstreams.files]\ncommand = ["true"]\n')
-    refusal = onceward(*command, cwd=tmp_path, env=without(tmp_path, "mcp"), status=2).stderr
+    refusal = unforked(*command, cwd=tmp_path, env=without(tmp_path, "mcp"), status=2).stderr
     assert "pip install 'onceward[mcp]'" in refusal

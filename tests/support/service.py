@@ -9,10 +9,10 @@ import httpx
 from temporalio.client import Client
 from temporalio.service import RPCError
 
-from onceward.local.processes import Child
 from onceward.testing.proxy import FaultProxy
 from onceward.worker.schedule import schedule_id
 from tests.support.command import ONCEWARD, onceward
+from tests.support.forked import ForkedChild
 from tests.support.waiting import eventually
 
 TOKEN, OPERATOR_TOKEN = "caller-token", "operator-token"
@@ -79,6 +79,8 @@ def reserved_port():
 
 
 class Service:
+    child_type = ForkedChild
+
     def __init__(self, folder, proxy, reference, address, ledger=None, every="1s", more=""):
         self.folder, self.proxy, self.reference = folder, proxy, reference
         self.config = folder / "onceward.toml"
@@ -104,7 +106,7 @@ class Service:
 
     async def spawn(self, *arguments, sign):
         command = [*ONCEWARD, *arguments, "--config", self.config]
-        self.children.append(Child(command, self.folder / f"{fresh()}.log", self.env))
+        self.children.append(self.child_type(command, self.folder / f"{fresh()}.log", self.env))
         return await self.children[-1].ready(sign)
 
     async def start(self):
