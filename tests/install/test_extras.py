@@ -36,13 +36,10 @@ async def check_service(venv, folder, reference, ledger_url):
         await service.ready(port)
         replies = [await http.post("/v1/effects?wait=60", json=body) for _ in range(2)]
         assert [each.json()["outcome"] for each in replies] == ["committed", "duplicate"]
-        for path in (
-            "/metrics",
-            "/openapi.json",
-            "/console/sign-in",
-            "/console/static/console.css",
-        ):
+        for path in ("/metrics", "/openapi.json", "/console/static/console.css"):
             assert (await http.get(path)).status_code == 200, path
+        page = await http.get("/console/")
+        assert (page.status_code, "<h1>Sign in</h1>" in page.text) == (401, True)
     assert len(await reference.committed()) == 1
 
 
