@@ -9,7 +9,7 @@ from typing import assert_never
 from msgspec.structs import replace
 
 from onceward.core.model import answers
-from onceward.core.model.answers import Ambiguous, Answer, Indeterminate, Match, Sighting
+from onceward.core.model.answers import Ambiguous, Answer, Indeterminate, Match, ProbeResult
 from onceward.core.model.declaration import status_word
 from onceward.core.rules import rule
 from onceward.core.values import MAX_NAME, brief, capped_result, dig
@@ -50,7 +50,7 @@ def new_watch(destination: Destination, outbound: Outbound) -> Watch | None:
 
 
 @rule("only a complete scan shows absence")
-async def probe(destination: Destination, outbounds: list[Outbound]) -> Sighting:
+async def probe(destination: Destination, outbounds: list[Outbound]) -> ProbeResult:
     """Look for each reference. Presence counts even if another reference could not be checked."""
     matches: list[Match] = []
     doubt: Indeterminate | None = None
@@ -68,7 +68,7 @@ async def probe(destination: Destination, outbounds: list[Outbound]) -> Sighting
             case Indeterminate(reason=reason, answered=answered):
                 doubt = Indeterminate(storable_reason(reason), answered is True)
             case _:
-                doubt = Indeterminate("the probe returned no usable sighting")
+                doubt = Indeterminate("the probe returned no usable result")
     return (
         answers.Present(tuple(matches), complete=not doubt)
         if matches
@@ -113,7 +113,7 @@ def _status(destination: Destination, made: answers.Ok | Match) -> str | None:
     return None if found is None else status_word(found)
 
 
-async def _probe(destination: Destination, outbound: Outbound) -> Sighting:
+async def _probe(destination: Destination, outbound: Outbound) -> ProbeResult:
     # In a task, so that a probe that ignores its cancellation can't hold the caller.
     context = copy_context()
     context.run(CURRENT.set, lambda: outbound)

@@ -15,32 +15,32 @@ from onceward.activities.limiter import Limiter
 from onceward.activities.probing import Prober
 from onceward.activities.routes import Routes
 from onceward.core.errors import InvalidEffect, LedgerUnavailable
-from onceward.core.messages import BESIDE, Reach
+from onceward.core.messages import SYSTEM_QUEUE_SUFFIX, Reach
 from onceward.core.model.answers import Ambiguous, Answer, Exists, NotSent, Ok
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import Intent, Route
 from onceward.core.model.identity import Subject
-from onceward.core.model.outcome import Outcome
+from onceward.core.model.outcomes import Outcome
 from onceward.core.model.states import Hold, OutcomeKind
-from onceward.core.protocol import evidence, moves, turns
-from onceward.core.protocol.draft import Draft
-from onceward.core.protocol.moves import Claim, Move, Probe, Told
+from onceward.core.protocol import evidence, next_actions, transitions
+from onceward.core.protocol.next_actions import Claim, NextAction, Probe, Result
+from onceward.core.protocol.transaction import Transaction
 from onceward.core.rules import rule
 from onceward.destinations.base import Outbound
 from onceward.destinations.watch.rules import Watch
-from onceward.ledger import Ledger, Needs, facts, names
+from onceward.ledger import Ledger, ReadSet, facts, targets
 from onceward.ledger.ledger import Observer
 
 log = logging.getLogger("onceward.engine")
 
 T = TypeVar("T")
-Decide = Callable[[Draft, str], Move]
+Decide = Callable[[Transaction, str], NextAction]
 
 # A receipt that is dropped leaves a doubt, which on C3 only a person can settle.
 RECEIPT_PATIENCE = 300.0
 # At shutdown, how long after the last send deadline the receipts may take.
 DRAIN_GRACE = 5.0
-_ANSWER, _FAILURE = Needs(fields=False), Needs(fields=False, failure=True)
+_ANSWER, _FAILURE = ReadSet(fields=False), ReadSet(fields=False, failure=True)
 
 
 class Engine:
@@ -63,7 +63,7 @@ class Engine:
 
     async def open(self) -> None:
         await self.ledger.open(route.effect_type for route in self.routes)
-        await self.ledger.run(names.declare, list(self.routes.destinations))
+        await self.ledger.run(targets.declare, list(self.routes.destinations))
 
     async def close(self) -> None:
         """Let sends in flight finish and be recorded, then release connections."""
@@ -82,7 +82,7 @@ class Engine:
 
     async def serve(self, task_queue: str) -> None:
         """Before any effect of that queue, which from then on belongs to this ledger."""
-        if (queue := task_queue.removesuffix(BESIDE)) not in self.queues:
+        if (queue := task_queue.removesuffix(SYSTEM_QUEUE_SUFFIX)) not in self.queues:
             if require := self.require_binding.get(queue):
                 await require()
             self.queues.add(queue)
@@ -111,64 +111,73 @@ class Engine:
         caller: Caller,
         *,
         retried: bool = False,
-        inherited: bool = False,
+        after_cutover: bool = False,
         attempts: float = math.inf,
         route: Route | None = None,
-    ) -> Told:
+    ) -> Result:
         route = route or self.routes[intent.subject.effect_type]
         decide = partial(
-            turns.request,
+            transitions.request,
             route=route,
             intent=intent,
             caller=caller,
             retried=retried,
-            inherited=inherited,
+            after_cutover=after_cutover,
             attempts=attempts,
         )
         return await self._drive(
-            route, intent.subject.effect_id, decide, Needs(route, caller, intent)
+            route, intent.subject.effect_id, decide, ReadSet(route, caller, intent)
         )
 
-    async def resume(self, effect_id: str, effect_type: str, *, retried: bool = False) -> Told:
+    async def resume(self, effect_id: str, effect_type: str, *, retried: bool = False) -> Result:
         route = self.routes[effect_type]
-        decide = partial(turns.resume, route=route, retried=retried)
-        return await self._drive(route, effect_id, decide, Needs(route))
+        decide = partial(transitions.resume, route=route, retried=retried)
+        return await self._drive(route, effect_id, decide, ReadSet(route))
 
-    async def accept(self, intent: Intent, caller: Caller) -> Told:
+    async def accept(self, intent: Intent, caller: Caller) -> Result:
         """Record a request durably. Asking again is how its caller learns the outcome."""
         route = self.routes[intent.subject.effect_type]
         await self.vet(intent.subject)
-        turn = partial(turns.accept, route=route, intent=intent, caller=caller)
-        needs = Needs(route, caller, intent)
-        return await self._without_sending(route, intent.subject.effect_id, turn, needs)
+        transition = partial(transitions.accept, route=route, intent=intent, caller=caller)
+        read_set = ReadSet(route, caller, intent)
+        return await self._without_sending(route, intent.subject.effect_id, transition, read_set)
 
-    async def withdraw(self, intent: Intent, caller: Caller) -> Told:
+    async def withdraw(self, intent: Intent, caller: Caller) -> Result:
         route = self.routes[intent.subject.effect_type]
-        turn = partial(turns.withdraw, route=route, intent=intent, caller=caller)
+        transition = partial(transitions.withdraw, route=route, intent=intent, caller=caller)
         return await self._without_sending(
-            route, intent.subject.effect_id, turn, Needs(intent=intent, vouched=True)
+            route,
+            intent.subject.effect_id,
+            transition,
+            ReadSet(intent=intent, checks_watermarks=True),
         )
 
-    async def give_up(self, intent: Intent, caller: Caller, *, inherited: bool = False) -> Told:
+    async def give_up(
+        self, intent: Intent, caller: Caller, *, after_cutover: bool = False
+    ) -> Result:
         route = self.routes[intent.subject.effect_type]
-        turn = partial(
-            turns.give_up, route=route, intent=intent, caller=caller, inherited=inherited
+        transition = partial(
+            transitions.give_up,
+            route=route,
+            intent=intent,
+            caller=caller,
+            after_cutover=after_cutover,
         )
-        return await self.ledger.apply(intent.subject.effect_id, turn, Needs(intent=intent))
+        return await self.ledger.apply(intent.subject.effect_id, transition, ReadSet(intent=intent))
 
-    async def observe(self, effect_id: str, effect_type: str, seen: int | None = None) -> Told:
+    async def observe(self, effect_id: str, effect_type: str, seen: int | None = None) -> Result:
         route = self.routes[effect_type]
-        turn = partial(turns.observe, route=route, seen=seen)
-        return await self._without_sending(route, effect_id, turn, Needs())
+        transition = partial(transitions.observe, route=route, seen=seen)
+        return await self._without_sending(route, effect_id, transition, ReadSet())
 
-    async def follow(self, effect_id: str, effect_type: str, request_id: str) -> Told:
+    async def follow(self, effect_id: str, effect_type: str, request_id: str) -> Result:
         """For a caller that waits until an effect which exists has succeeded or failed."""
         route = self.routes[effect_type]
-        turn = partial(turns.follow, route=route, request_id=request_id)
-        return await self._without_sending(route, effect_id, turn, Needs())
+        transition = partial(transitions.follow, route=route, request_id=request_id)
+        return await self._without_sending(route, effect_id, transition, ReadSet())
 
     async def leave(self, effect_id: str, caller: Caller) -> None:
-        await self.ledger.apply(effect_id, partial(turns.leave, request_id=caller.request_id))
+        await self.ledger.apply(effect_id, partial(transitions.leave, request_id=caller.request_id))
 
     async def outcome(self, effect_id: str, request_id: str = "") -> Outcome:
         """Where an effect stands. This records nothing."""
@@ -179,87 +188,98 @@ class Engine:
     ) -> Outcome | None:
         """None if it was never accepted, or is out of the asker's reach."""
 
-        def read(draft: Draft) -> Outcome | None:
-            told = self._outcome(draft, request_id)
-            known = told.state or told.kind is OutcomeKind.UNKNOWN
-            allowed = reach is None or any(it.covers(draft.record.subject) for it in reach)
-            return told if known and allowed else None
+        def read(tx: Transaction) -> Outcome | None:
+            outcome = self._outcome(tx, request_id)
+            known = outcome.state or outcome.kind is OutcomeKind.UNKNOWN
+            allowed = reach is None or any(it.covers(tx.record.subject) for it in reach)
+            return outcome if known and allowed else None
 
         return await self.ledger.apply(effect_id.strip().lower(), read)
 
-    def _outcome(self, draft: Draft, request_id: str) -> Outcome:
-        route = self.routes.get(draft.record.subject.effect_type)
-        return moves.current_outcome(draft, route, request_id)
+    def _outcome(self, tx: Transaction, request_id: str) -> Outcome:
+        route = self.routes.get(tx.record.subject.effect_type)
+        return next_actions.current_outcome(tx, route, request_id)
 
     async def _without_sending(
-        self, route: Route, effect_id: str, turn: Callable[[Draft], Probe | Told], needs: Needs
-    ) -> Told:
-        while isinstance(move := await self.ledger.apply(effect_id, turn, needs), Probe):
-            await self._probe(route, move)
-        return move
+        self,
+        route: Route,
+        effect_id: str,
+        transition: Callable[[Transaction], Probe | Result],
+        read_set: ReadSet,
+    ) -> Result:
+        while isinstance(action := await self.ledger.apply(effect_id, transition, read_set), Probe):
+            await self._probe(route, action)
+        return action
 
-    async def _drive(self, route: Route, effect_id: str, decide: Decide, needs: Needs) -> Told:
+    async def _drive(
+        self, route: Route, effect_id: str, decide: Decide, read_set: ReadSet
+    ) -> Result:
         if route.destination not in self._limiters:
             self._limiters[route.destination] = Limiter(route.declaration.concurrency)
         limiter = self._limiters[route.destination]
         while True:
             # The slot comes first, so that nothing is claimed that can't be sent at once.
             await limiter.acquire()
-            task = self._spawn(self._turn(route, effect_id, decide, needs))
+            task = self._spawn(self._take_step(route, effect_id, decide, read_set))
             task.add_done_callback(lambda done: limiter.release(effect_id, _went_well(route, done)))
             try:
-                move = await asyncio.shield(task)
+                action = await asyncio.shield(task)
             except asyncio.CancelledError:
                 # Dropping a send would put it in doubt, and a worker waits for its activities.
                 await asyncio.wait([task], timeout=route.declaration.send_timeout + DRAIN_GRACE)
                 raise
-            if isinstance(move, Told):
-                return move
-            if isinstance(move, Probe):
-                await self._probe(route, move)
-            elif move.kind.final:
-                return Told(move)
+            if isinstance(action, Result):
+                return action
+            if isinstance(action, Probe):
+                await self._probe(route, action)
+            elif action.kind.final:
+                return Result(action)
 
-    async def _turn(
-        self, route: Route, effect_id: str, decide: Decide, needs: Needs
-    ) -> Probe | Told | Outcome:
+    async def _take_step(
+        self, route: Route, effect_id: str, decide: Decide, read_set: ReadSet
+    ) -> Probe | Result | Outcome:
         # Started before the claim, so this timer ends no later than the ledger's deadline.
         deadline = asyncio.get_running_loop().time() + route.declaration.send_timeout
         with tracing.span("claim", route, effect_id) as span:
 
-            def traced(draft: Draft, token: str) -> Move:
-                draft.trace = span.trace_id
-                return decide(draft, token)
+            def traced(tx: Transaction, token: str) -> NextAction:
+                tx.trace = span.trace_id
+                return decide(tx, token)
 
-            move = await self._commit(route, effect_id, traced, needs)
+            action = await self._commit(route, effect_id, traced, read_set)
             span.outcome = (
-                move.outcome.kind.value if isinstance(move, Told) else type(move).__name__.lower()
+                action.outcome.kind.value
+                if isinstance(action, Result)
+                else type(action).__name__.lower()
             )
-        if not isinstance(move, Claim):
-            return move
+        if not isinstance(action, Claim):
+            return action
         with tracing.span("send", route, effect_id) as span:
-            answer, watch = await self._send(route, move, deadline)
-            told = await self._record(route, move, answer, watch)
-            span.outcome = told.kind.value
-        if isinstance(answer, Exists) and told.receipt and route.declaration.probes:
+            answer, watch = await self._send(route, action, deadline)
+            outcome = await self._record(route, action, answer, watch)
+            span.outcome = outcome.kind.value
+        if isinstance(answer, Exists) and outcome.receipt and route.declaration.probes:
             await self.observe(effect_id, route.effect_type.name)  # It fetches the object's id.
-            return await self.outcome(effect_id, move.request_id)
-        return told
+            return await self.outcome(effect_id, action.request_id)
+        return outcome
 
     @rule("one committed claim permits one send")
-    async def _commit(self, route: Route, effect_id: str, decide: Decide, needs: Needs) -> Move:
-        token, move = next(self._tokens), None
+    async def _commit(
+        self, route: Route, effect_id: str, decide: Decide, read_set: ReadSet
+    ) -> NextAction:
+        token, action = next(self._tokens), None
 
-        def change(draft: Draft) -> Move:
-            nonlocal move
-            return (move := decide(draft, token))
+        def change(tx: Transaction) -> NextAction:
+            nonlocal action
+            return (action := decide(tx, token))
 
         try:
-            return await self.ledger.apply(effect_id, change, needs)
+            return await self.ledger.apply(effect_id, change, read_set)
         except LedgerUnavailable:
-            if isinstance(move, Claim):  # It may be committed, and only we know that it is unused.
+            if isinstance(action, Claim):
+                # It may be committed, and only we know that it is unused.
                 unused = NotSent("the claim's commit was not confirmed")
-                self._spawn(self._record(route, move, unused, None))
+                self._spawn(self._record(route, action, unused, None))
             raise
 
     async def _send(
@@ -305,12 +325,12 @@ class Engine:
             evidence.record_answer, route=route, claim=claim, answer=answer, requests=requests
         )
         waited, pause, failed = 0.0, 0.05, isinstance(answer, Ambiguous | NotSent)
-        needs = _FAILURE if failed else _ANSWER
+        read_set = _FAILURE if failed else _ANSWER
         if isinstance(answer, Ok) and answer.id and route.declaration.probes:
-            needs = Needs(fields=False, receipt=(route.destination, answer.id))
+            read_set = ReadSet(fields=False, receipt=(route.destination, answer.id))
         while True:
             try:
-                return await self.ledger.apply(claim.subject.effect_id, change, needs)
+                return await self.ledger.apply(claim.subject.effect_id, change, read_set)
             except LedgerUnavailable as error:
                 if waited >= RECEIPT_PATIENCE:
                     log.error("answer not recorded", extra=_about(claim, reason=str(error)))
@@ -331,15 +351,15 @@ class Engine:
             log.error("step failed", exc_info=error)
 
 
-def _went_well(route: Route, turn: asyncio.Task[Probe | Told | Outcome]) -> bool | None:
+def _went_well(route: Route, transition: asyncio.Task[Probe | Result | Outcome]) -> bool | None:
     """An open breaker counts as well, since from then on it is the ledger that holds sends."""
-    move = None if turn.cancelled() or turn.exception() else turn.result()
+    action = None if transition.cancelled() or transition.exception() else transition.result()
     if not route.declaration.breaker:
         return True
-    if isinstance(move, Told):
-        held = move.outcome.hold not in (None, Hold.PARKED)
-        return True if move.outcome.kind.final or held else None
-    return move.kind.final if isinstance(move, Outcome) else None
+    if isinstance(action, Result):
+        held = action.outcome.hold not in (None, Hold.PARKED)
+        return True if action.outcome.kind.final or held else None
+    return action.kind.final if isinstance(action, Outcome) else None
 
 
 def _about(claim: Claim, reason: str) -> dict[str, object]:

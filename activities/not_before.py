@@ -10,9 +10,9 @@ from onceward.activities.engine import Engine
 from onceward.activities.waiting import SHORT_WAIT, Step
 from onceward.core.errors import LedgerUnavailable
 from onceward.core.model.states import Hold, OutcomeKind
-from onceward.core.protocol import breaker, moves
-from onceward.core.protocol.draft import Draft, Standing
-from onceward.core.protocol.moves import Told
+from onceward.core.protocol import breaker, next_actions
+from onceward.core.protocol.next_actions import Result
+from onceward.core.protocol.transaction import SharedState, Transaction
 from onceward.ledger import breakers, search
 
 # So that a driver waits by a retry, and what comes due meanwhile shares a task and two commits.
@@ -23,15 +23,18 @@ JITTER = 1.0
 
 async def skip_held(engine: Engine, steps: Mapping[str, Step]) -> dict[str, Step]:
     """The steps that are due, by effect id, and one that stands for all the held effects."""
-    due, held = dict(steps), dict[float, Draft]()
+    due, held = dict(steps), dict[float, Transaction]()
     with suppress(LedgerUnavailable):
         records = await engine.ledger.read(search.records, list(steps))
-        shared = Standing(breakers=await engine.ledger.read(breakers.read))
+        shared = SharedState(breakers=await engine.ledger.read(breakers.read))
         now = await engine.ledger.now()
         for record in records:
-            draft, route = Draft(record, now, shared, {}), engine.routes[record.subject.effect_type]
-            if not_before := breaker.not_before(draft, route.declaration):
-                held[not_before - now] = draft
+            tx, route = (
+                Transaction(record, now, shared, {}),
+                engine.routes[record.subject.effect_type],
+            )
+            if not_before := breaker.not_before(tx, route.declaration):
+                held[not_before - now] = tx
             if not_before or record.proof:
                 del due[record.effect_id]
     if held:
@@ -41,13 +44,13 @@ async def skip_held(engine: Engine, steps: Mapping[str, Step]) -> dict[str, Step
     return {effect_id: partial(_spaced, step, jitter) for effect_id, step in due.items()}
 
 
-async def _waits(draft: Draft, delay: float) -> Told:
-    return Told(moves.current_outcome(draft, None), delay)
+async def _waits(tx: Transaction, delay: float) -> Result:
+    return Result(next_actions.current_outcome(tx, None), delay)
 
 
-async def _spaced(step: Step, jitter: float) -> Told:
-    told = await step()
-    unsent = told.outcome.kind is OutcomeKind.PENDING
-    if unsent and told.outcome.hold is Hold.BREAKER and told.delay:
-        return replace(told, delay=max(told.delay, SHORTEST_HOLD) + jitter)
-    return told
+async def _spaced(step: Step, jitter: float) -> Result:
+    result = await step()
+    unsent = result.outcome.kind is OutcomeKind.PENDING
+    if unsent and result.outcome.hold is Hold.BREAKER and result.delay:
+        return replace(result, delay=max(result.delay, SHORTEST_HOLD) + jitter)
+    return result

@@ -1,4 +1,4 @@
-"""Making the probe that a turn asks for, and recording what it shows."""
+"""Making the probe that a transition asks for, and recording what it shows."""
 
 import asyncio
 import itertools
@@ -8,54 +8,66 @@ from typing import NoReturn
 from onceward.activities import calls, replies, tracing
 from onceward.activities.limiter import Limiter
 from onceward.activities.routes import Routes
-from onceward.activities.sights import Sights
-from onceward.core.model.answers import Indeterminate, Present, Sighting, reached
+from onceward.activities.sight_checker import SightChecker
+from onceward.core.model.answers import Indeterminate, Present, ProbeResult, reached
 from onceward.core.model.effects import Route
 from onceward.core.protocol import evidence
-from onceward.core.protocol.moves import Probe
+from onceward.core.protocol.next_actions import Probe
 from onceward.core.rules import rule
 from onceward.destinations.base import Outbound
-from onceward.ledger import Ledger, Needs
+from onceward.ledger import Ledger, ReadSet
 
 SKIPPED = Indeterminate("not asked, since the destination's probes are failing")
 
 
 class Prober:
     def __init__(self, ledger: Ledger, routes: Routes) -> None:
-        self._ledger, self._routes, self._sights = ledger, routes, Sights(ledger, routes)
+        self._ledger, self._routes, self._sight_checker = (
+            ledger,
+            routes,
+            SightChecker(ledger, routes),
+        )
         self._limiters: dict[tuple[str, str], Limiter] = {}
         """By destination and account. Not those of the sends, which may be hanging."""
 
     async def probe(self, route: Route, probe: Probe) -> None:
-        declared, look, narrow = route.declaration, None, False
+        declared, sight_check, narrow = route.declaration, None, False
         place = (route.destination, declared.account(probe.subject.scope) or "")
         if place not in self._limiters:
             self._limiters[place] = Limiter(declared.concurrency)
-        sighting: Sighting = SKIPPED if probe.payloads else Indeterminate("the payload was erased")
+        probe_result: ProbeResult = (
+            SKIPPED if probe.payloads else Indeterminate("the payload was erased")
+        )
         limiter, answered = self._limiters[place], None
         await limiter.acquire()
         try:
             if probe.payloads and (limiter.is_worth_trying(probe.began) or not declared.breaker):
                 if probe.check_since is not None:
-                    look = await self._sights.look(*place, probe.began, probe.check_since)
+                    sight_check = await self._sight_checker.check(
+                        *place, probe.began, probe.check_since
+                    )
                 with tracing.span("probe", route, probe.subject.effect_id) as span:
-                    sighting = await self._scan(route, probe, {})
-                    span.outcome = type(sighting).__name__.upper()
-                if (answered := reached(sighting)) and probe.by_identity:
-                    narrow = await self._narrow(route, probe, sighting)
+                    probe_result = await self._scan(route, probe, {})
+                    span.outcome = type(probe_result).__name__.upper()
+                if (answered := reached(probe_result)) and probe.by_identity:
+                    narrow = await self._narrow(route, probe, probe_result)
         finally:
             limiter.release(probe.subject.effect_id, answered)
-        found = [match.id for match in sighting.matches] if isinstance(sighting, Present) else []
+        found = (
+            [match.id for match in probe_result.matches]
+            if isinstance(probe_result, Present)
+            else []
+        )
         if found and declared.by_facts:
             await replies.wait_for(self._ledger, route, probe.subject, found)
         await self._ledger.apply(
             probe.subject.effect_id,
-            lambda draft: evidence.record_probe(draft, route, probe, sighting, look, narrow),
-            Needs.of_objects(route.destination, found),
+            lambda tx: evidence.record_probe(tx, route, probe, probe_result, sight_check, narrow),
+            ReadSet.of_objects(route.destination, found),
         )
 
     @rule("a forgotten send may have had other fields")
-    async def _narrow(self, route: Route, probe: Probe, sighting: Sighting) -> bool:
+    async def _narrow(self, route: Route, probe: Probe, probe_result: ProbeResult) -> bool:
         """Whether it fails to give the same answer from the identity alone."""
         declared, stand_in = route.effect_type, _Withheld()
         withheld = dict.fromkeys(
@@ -64,9 +76,11 @@ class Prober:
         if not withheld:
             return False
         again = await self._scan(route, probe, withheld)
-        return stand_in.touched or type(again) is not type(sighting)
+        return stand_in.touched or type(again) is not type(probe_result)
 
-    async def _scan(self, route: Route, probe: Probe, withheld: Mapping[str, object]) -> Sighting:
+    async def _scan(
+        self, route: Route, probe: Probe, withheld: Mapping[str, object]
+    ) -> ProbeResult:
         clock, timeout = asyncio.get_running_loop().time, route.declaration.probe_timeout
         # References are scanned in turn, and each adds its own allowance.
         deadlines, model = itertools.count(clock() + timeout, timeout), route.effect_type.model

@@ -18,7 +18,7 @@ from onceward.core.messages import Message, Perform, Request, Resume, reply_of, 
 from onceward.core.model.identity import subject_by
 from onceward.core.model.record import Record
 from onceward.core.model.states import Stage
-from onceward.core.protocol.moves import Told
+from onceward.core.protocol.next_actions import Result
 from onceward.ledger import authors, schema
 
 HANDOVERS = 30
@@ -36,21 +36,21 @@ class Activities:
 
     @activity.defn(name=messages.PERFORM)
     async def perform(self, message: Message) -> Message:
-        order, steps = await self._steps(message)
-        if order.until_final:
-            pairs = zip(steps, order.requests, strict=True)
+        batch, steps = await self._steps(message)
+        if batch.until_final:
+            pairs = zip(steps, batch.requests, strict=True)
             steps = [
                 (id_, partial(self._to_the_end, step, request)) for (id_, step), request in pairs
             ]
-        outcomes = await outcomes_or_retry(self._ledger, steps, order.until, order.until_parked)
+        outcomes = await outcomes_or_retry(self._ledger, steps, batch.until, batch.until_parked)
         if leaving := [
-            self._engine.leave(told.effect_id, request.caller)
-            for request, told in zip(order.requests, outcomes, strict=True)
-            if not told.kind.final
+            self._engine.leave(outcome.effect_id, request.caller)
+            for request, outcome in zip(batch.requests, outcomes, strict=True)
+            if not outcome.kind.final
         ]:
             with suppress(LedgerUnavailable):  # The reconciler notices too.
                 await asyncio.gather(*leaving)
-        return reply_of(outcomes, order.room)
+        return reply_of(outcomes, batch.room)
 
     @activity.defn(name=messages.FIRST_TRY)
     async def first_try(self, message: Message) -> Message:
@@ -77,8 +77,8 @@ class Activities:
     async def withdraw(self, message: Message) -> Message:
         await self._engine.serve(activity.info().task_queue)
         with _refusing():
-            order = unpack(message, Perform)
-            [request] = order.requests
+            batch = unpack(message, Perform)
+            [request] = batch.requests
             if not self._engine.routes.get(request.effect_type):
                 # In a rolling deploy, the worker that sent it may know a type that this one lacks.
                 known = request.effect_type in await self._ledger.read(schema.identities)
@@ -86,11 +86,11 @@ class Activities:
                     raise ApplicationError(f"left for a worker that knows {request.effect_type}")
             intent = self._engine.routes.read(request)
         step = (intent.subject.effect_id, partial(self._engine.withdraw, intent, request.caller))
-        [told] = await outcomes_or_retry(self._ledger, [step], order.until, order.until_parked)
-        if not (order.asked and told.receipt):
-            return reply_of([told])
-        asker = (told.effect_id, request.caller.workflow_id)
-        return reply_of([told]) | {"anothers": await self._ledger.read(authors.another, *asker)}
+        [outcome] = await outcomes_or_retry(self._ledger, [step], batch.until, batch.until_parked)
+        if not (batch.asked and outcome.receipt):
+            return reply_of([outcome])
+        asker = (outcome.effect_id, request.caller.workflow_id)
+        return reply_of([outcome]) | {"anothers": await self._ledger.read(authors.another, *asker)}
 
     @activity.defn(name=messages.STATUS)
     async def status(self, message: Message) -> Message:
@@ -103,21 +103,21 @@ class Activities:
         found = await self._engine.look_up(effect_id, inquiry.reach, asker)
         return reply_of([found] if found else [])
 
-    async def _to_the_end(self, step: Step, request: Request) -> Told:
-        if (told := await step()).outcome.progress is not Stage.PENDING:
-            return told
+    async def _to_the_end(self, step: Step, request: Request) -> Result:
+        if (result := await step()).outcome.progress is not Stage.PENDING:
+            return result
         asked = (request.effect_type, request.caller.request_id)
-        return await self._engine.follow(told.outcome.effect_id, *asked)
+        return await self._engine.follow(result.outcome.effect_id, *asked)
 
     async def _steps(self, message: Message) -> tuple[Perform, list[tuple[str, Step]]]:
         await self._engine.serve(activity.info().task_queue)
         with _refusing():
-            order = unpack(message, Perform)
-            retried, steps = order.retried or activity.info().attempt > 1, []
-            for index, request in enumerate(order.requests):
-                with within(None if order.first is None else f"effects.{order.first + index}"):
+            batch = unpack(message, Perform)
+            retried, steps = batch.retried or activity.info().attempt > 1, []
+            for index, request in enumerate(batch.requests):
+                with within(None if batch.first is None else f"effects.{batch.first + index}"):
                     steps.append(await self._step(request, retried))
-        return order, steps
+        return batch, steps
 
     async def _step(self, request: Request, retried: bool) -> tuple[str, Step]:
         try:
@@ -147,8 +147,8 @@ class Activities:
         declared = engine.routes.get(request.effect_type)
         if taken and declared and not record.open:
 
-            async def answer() -> Told:
-                return Told(await engine.outcome(effect_id, request_id))
+            async def answer() -> Result:
+                return Result(await engine.outcome(effect_id, request_id))
 
             return effect_id, answer
         if taken or (not declared and activity.info().attempt <= HANDOVERS):

@@ -16,8 +16,8 @@ from onceward.client import AsyncOncewardClient, OncewardClient, RequestOptions,
 from onceward.core import values
 from onceward.core.messages import Inquiry, Request
 from onceward.core.model.identity import Subject
-from onceward.core.model.outcome import Outcome
-from onceward.workflows.perform import Options, caller_for, order_of, send, status_of
+from onceward.core.model.outcomes import Outcome
+from onceward.workflows.perform import Options, caller_for, message_of, send, status_of
 
 WAIT = 20
 """Seconds. Outside a workflow, the model must have an answer in good time."""
@@ -106,7 +106,7 @@ class WorkflowBackend:
         caller = caller_for(options, workflow.uuid4().hex, workflow.info().workflow_id)
         payload = values.encode_fields(request.fields)
         message = Request(request.effect_type, request.scope, payload, caller)
-        [outcome] = await send(order_of([message], options), options)
+        [outcome] = await send(message_of([message], options), options)
         return outcome
 
     async def status(self, inquiry: Inquiry) -> Outcome | None:

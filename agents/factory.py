@@ -13,8 +13,8 @@ from onceward.agents import schemas
 from onceward.agents.tools import RATIONALE, EffectTool, tool_name
 from onceward.core import values
 from onceward.core.errors import ConfigError, InvalidEffect, OncewardError
+from onceward.core.model.constraints import Constraint
 from onceward.core.model.effects import Effect, EffectType, type_of
-from onceward.core.model.fences import Fence
 from onceward.core.model.identity import clean_name
 
 _ONCE = "This can't be undone. It happens at most once, however often you call it."
@@ -43,17 +43,17 @@ def effect_tool(
     shown = {field: part for field, part in schema["properties"].items() if field not in bound}
     if unknown := chosen.keys() - shown.keys():
         raise ConfigError(f"choices: {min(unknown)} is bound, or is not a field of {declared.name}")
-    definitions, properties, fences = schema.get("$defs", {}), {}, {}
+    definitions, properties, constraints = schema.get("$defs", {}), {}, {}
     for field, part in shown.items():
-        fence, nullable = Fence.of(part, definitions), field in declared.nullable
+        constraint, nullable = Constraint.of(part, definitions), field in declared.nullable
         if field in chosen:
-            fence = replace(fence, choices=_choices(declared, field, chosen[field]))
-            nullable = None in (fence.choices or ())
+            constraint = replace(constraint, choices=_choices(declared, field, chosen[field]))
+            nullable = None in (constraint.choices or ())
             part = {key: value for key, value in part.items() if key != "default"}
-        if fence.schema():
+        if constraint.schema():
             numeric = field not in declared.identity and declared.kinds[field] <= {Decimal, float}
-            fences[field] = replace(fence, numeric=numeric)
-        properties[field] = schemas.described(declared, field, part, fence, nullable)
+            constraints[field] = replace(constraint, numeric=numeric)
+        properties[field] = schemas.described(declared, field, part, constraint, nullable)
     if takes_rationale := RATIONALE not in declared.roles:
         properties[RATIONALE] = {"type": "string", "description": "Why, for the audit record."}
     required = [field for field in shown if field in declared.required or field in chosen]
@@ -70,7 +70,7 @@ def effect_tool(
         identity=list(declared.identity),
         takes_rationale=takes_rationale,
         fixed=fixed,
-        fences=fences,
+        constraints=constraints,
         omissible=omissible,
         chosen=[*chosen],
     )

@@ -40,20 +40,20 @@ _STATUS = {
 
 def result_of(outcome: Outcome) -> ToolResult:
     """The message is the ledger's own, so its record of what the caller was told is exact."""
-    told: ToolResult = {
+    answer: ToolResult = {
         "status": _STATUS[outcome.kind].value,
         "message": outcome.message,
         "effect_id": outcome.effect_id,
     }
     if outcome.receipt:
-        told["result"] = outcome.receipt.result
+        answer["result"] = outcome.receipt.result
     if outcome.progress:
-        told["progress"] = outcome.progress.value
+        answer["progress"] = outcome.progress.value
     if outcome.differing:
-        told["differing"] = list(outcome.differing)
+        answer["differing"] = list(outcome.differing)
     if not outcome.kind.final:
-        told["next"] = f"Tell the user, and call {STATUS_TOOL} with this effect_id later."
-    return told
+        answer["next"] = f"Tell the user, and call {STATUS_TOOL} with this effect_id later."
+    return answer
 
 
 def invalid(error: InvalidEffect) -> ToolResult:

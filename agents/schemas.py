@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from onceward.core.errors import ConfigError
+from onceward.core.model.constraints import Constraint
 from onceward.core.model.effects import EffectType, Role
-from onceward.core.model.fences import Fence
 
 _ROLES = {
     Role.IDENTITY: "Names the action. Use the real value, and never make one up.",
@@ -15,16 +15,16 @@ _ROLES = {
 
 
 def described(
-    declared: EffectType, field: str, schema: dict[str, Any], fence: Fence, nullable: bool
+    declared: EffectType, field: str, schema: dict[str, Any], constraint: Constraint, nullable: bool
 ) -> dict[str, Any]:
     hints = [schema.get("description", ""), _ROLES[declared.roles[field]]]
     if field in declared.decimals:
         # Asked for as text, since tool frameworks read numbers as floats.
-        bounds = f" It must be {fence.range}." if fence.range else ""
+        bounds = f" It must be {constraint.range}." if constraint.range else ""
         hints.append(f'A decimal number, such as "180.00".{bounds}')
         schema = {"type": ["string", "null"] if nullable else "string"}
-    if fence.choices is not None:
-        listed = [each for each in fence.choices if each is not None]
+    if constraint.choices is not None:
+        listed = [each for each in constraint.choices if each is not None]
         schema = schema | {"enum": [*listed, *[None] * nullable]}
     kept = {key: value for key, value in schema.items() if key not in ("title", "description")}
     return {**kept, "description": " ".join(filter(None, hints))} if any(hints) else kept

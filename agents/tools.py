@@ -26,7 +26,7 @@ from onceward.core import values
 from onceward.core.errors import ConfigError, InvalidEffect, LedgerUnavailable
 from onceward.core.messages import Inquiry, Reach
 from onceward.core.model.callers import MAX_NOTE
-from onceward.core.model.fences import Fence, invisible
+from onceward.core.model.constraints import Constraint, invisible
 from onceward.workflows.perform import Options
 
 RATIONALE = "rationale"
@@ -129,7 +129,7 @@ class EffectTool(Tool):
     takes_rationale: bool
     fixed: dict[str, str] = field(default_factory=dict)
     """The bound part of the identity, as the ledger spells it."""
-    fences: dict[str, Fence] = field(default_factory=dict)
+    constraints: dict[str, Constraint] = field(default_factory=dict)
     omissible: list[str] = field(default_factory=list)
     """Arguments for which null means that they were left out."""
     chosen: list[str] = field(default_factory=list)
@@ -155,7 +155,7 @@ class EffectTool(Tool):
                 known = ", ".join(self.parameters["properties"])
                 raise InvalidEffect(name, f"is not an argument of {self.name} ({known})")
             values.check_value(name, value)
-            # A run that began before tools had fences has already let such a value through.
+            # A run that began before tools had constraints has already let such a value through.
             problem = self._problem(name, value)
             if problem and (not workflow.in_workflow() or workflow.patched("onceward-fence")):
                 raise InvalidEffect(name, problem)
@@ -168,8 +168,8 @@ class EffectTool(Tool):
         if name in self.identity and isinstance(value, str):
             value = unicodedata.normalize("NFC", value).strip()
             hidden = invisible(value)
-        fenced = name in self.fences and (value is not None or name in self.chosen)
-        wanted = self.fences[name].problem(value) if fenced else None
+        constrained = name in self.constraints and (value is not None or name in self.chosen)
+        wanted = self.constraints[name].problem(value) if constrained else None
         problems = [hidden and f"holds the invisible character {hidden}", wanted]
         return ", and ".join(filter(None, problems)) or None
 

@@ -10,7 +10,7 @@ import typer
 from onceward.cli import lazy
 from onceward.cli.common import DEFAULT_CONFIG, ConfigFile, app, show, spread
 from onceward.cli.operator import DecisionOptions, Detached, EffectId, operate
-from onceward.core.protocol.actions import Acted, Result, Verb
+from onceward.core.protocol.operator_actions import Acted, ActionResult, Verb
 from onceward.core.values import parse_object
 
 Finding = Annotated[int | None, typer.Option(help="Its number. By default, all that are open.")]
@@ -36,7 +36,7 @@ def _decide(
     state = f"{record.effect_id[:12]} is {record.state or unasked}, at version {record.version}"
     sequel = " A worker will take it from here, once one runs." * bool(record.accepted)
     show(signed.json, lazy.views.acted(acted), f"{acted.result.message} {state}.{sequel}")
-    raise typer.Exit(1 if acted.result is Result.TOO_LATE else 0)
+    raise typer.Exit(1 if acted.result is ActionResult.TOO_LATE else 0)
 
 
 def _act(

@@ -16,7 +16,7 @@ from onceward.cli.operator import Detached, DryRunOptions, Filters, operate
 from onceward.core import values
 from onceward.core.errors import ActionRefused, InvalidEffect, LedgerUnavailable
 from onceward.core.model.callers import Signature
-from onceward.core.protocol.actions import Verb
+from onceward.core.protocol.operator_actions import Verb
 
 SHOWN = 10
 # These stop a send or only ask, so the more that they reach, the better.

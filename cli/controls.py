@@ -1,4 +1,4 @@
-"""An operator's standing orders."""
+"""An operator's controls."""
 
 import tomllib
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from onceward.cli import lazy
 from onceward.cli.common import DEFAULT_CONFIG, Json, app, show, spread
 from onceward.cli.operator import DecisionOptions, LedgerUrl, operate
 from onceward.core.errors import InvalidEffect
-from onceward.core.model.controls import LIFTING, ORDERS, Order, Target
+from onceward.core.model.controls import COMMANDS, LIFTING, ControlKind, Target
 
 Only = Annotated[str | None, typer.Option(help="Only this one.")]
 Unseen = Annotated[
@@ -45,11 +45,11 @@ def _configured(target: Target, name: str) -> bool:
     return isinstance(tables, dict) and name in tables
 
 
-def _add(command: str, order: Order, fixed: Target | None, meaning: str) -> None:
+def _add(command: str, kind: ControlKind, fixed: Target | None, meaning: str) -> None:
     lift = command in LIFTING
 
     def give(target: Target, name: str, signed: DecisionOptions, unseen: bool = False) -> None:
-        given = (order, target, name, signed.signature)
+        given = (kind, target, name, signed.signature)
         placed = operate(
             signed.ledger, lambda it: it.lift(*given) if lift else it.place(*given, unseen=unseen)
         )
@@ -75,7 +75,7 @@ def _add(command: str, order: Order, fixed: Target | None, meaning: str) -> None
     )
 
 
-for _command, _order in ORDERS.items():
+for _command, _order in COMMANDS.items():
     _add(_command, *_order)
 
 

@@ -19,7 +19,7 @@ GROUPS = {
     "Run": ("servers", "submit"),
     "Look at the ledger": ("queries", "prune"),
     "Decide about effects": ("actions", "bulk", "settle"),
-    "Standing orders": ("controls",),
+    "Controls": ("controls",),
     "Measure": ("bench",),
 }
 

@@ -23,7 +23,7 @@ def prune(
         typer.Option(metavar="FILE", help="First add their evidence to this JSONL file."),
     ] = None,
 ) -> None:
-    """Shrink old, settled effects to stubs. A dry run unless you add --execute."""
+    """Shrink old, settled effects to tombstones. A dry run unless you add --execute."""
     age, by = seconds("--older-than", older_than), options.signature
 
     async def work(operator: "lazy.Operator") -> tuple[int, int]:

@@ -12,7 +12,7 @@ from onceward.cli import lazy
 from onceward.cli.common import Json, app, out, plain, print_json, run, spread
 from onceward.cli.operator import EffectId, Filters, LedgerUrl
 from onceward.core.model import timeline
-from onceward.core.protocol.actions import Verb, legal
+from onceward.core.protocol.operator_actions import Verb, legal
 from onceward.core.values import dumps
 
 T = TypeVar("T")

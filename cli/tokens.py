@@ -9,7 +9,7 @@ from onceward.cli import lazy
 from onceward.cli.common import Json, app, show, spread, table
 from onceward.cli.operator import Bind, DecisionOptions, LedgerUrl, bound, operate
 from onceward.core.model.declaration import seconds
-from onceward.core.model.holders import Holder
+from onceward.core.model.principals import Principal
 
 group = typer.Typer(no_args_is_help=True)
 app.add_typer(group, name="tokens")
@@ -38,7 +38,7 @@ def create(
     """Make a token, and print it this once. The ledger keeps only its hash."""
     life = None if expires_in is None else seconds("--expires-in", expires_in)
     limits = ((*(scope or ()),), (*(types or ()),), bound(bind))
-    wanted = Holder(name, operator, *limits, made_by=getpass.getuser())
+    wanted = Principal(name, operator, *limits, made_by=getpass.getuser())
     secret, made = operate(ledger, lambda it: lazy.named_tokens.create(it, wanted, life))
     show(json, {"token": secret, **lazy.views.token(made)}, secret)
 

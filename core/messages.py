@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from onceward.core.model.callers import Caller
 from onceward.core.model.identity import Subject
-from onceward.core.model.outcome import Outcome
+from onceward.core.model.outcomes import Outcome
 from onceward.core.values import capped_result
 
 CHECK = "onceward.check"
@@ -35,7 +35,7 @@ ENDED, WITHDRAWN = "EffectEnded", "EffectWithdrawn"
 """Types of failure. The first ends a rerun, and its cause is the activity's true failure."""
 
 DEFAULT_TASK_QUEUE = "onceward"
-BESIDE = ".onceward"
+SYSTEM_QUEUE_SUFFIX = ".onceward"
 """Ends the name of the task queue that the plugin serves beside each of the user's."""
 
 EFFECT_WORKFLOW = "onceward.Effect"
@@ -174,8 +174,8 @@ def request_id(run_id: str, name: str) -> str:
     return f"{run_id}.{name}"
 
 
-def beside(task_queue: str) -> str:
-    return task_queue.removesuffix(BESIDE) + BESIDE
+def system_queue(task_queue: str) -> str:
+    return task_queue.removesuffix(SYSTEM_QUEUE_SUFFIX) + SYSTEM_QUEUE_SUFFIX
 
 
 def reply_of(outcomes: list[Outcome], room: int = ROOM) -> Message:
@@ -199,11 +199,11 @@ def _squeeze(text: bytes) -> str:
     return base64.b64encode(zlib.compress(text, 1)).decode()
 
 
-def _cut(told: Outcome) -> Outcome:
-    if (receipt := told.receipt) is None:
-        return told
+def _cut(outcome: Outcome) -> Outcome:
+    if (receipt := outcome.receipt) is None:
+        return outcome
     result = capped_result(receipt.result, _CUT_RESULT)
-    return replace(told, receipt=replace(receipt, result=result))
+    return replace(outcome, receipt=replace(receipt, result=result))
 
 
 def pack(message: Struct) -> Message:

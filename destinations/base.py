@@ -11,7 +11,7 @@ from typing import Any, Unpack
 
 from onceward.core import values
 from onceward.core.errors import ConfigError
-from onceward.core.model.answers import Absent, Answer, Indeterminate, Match, Present, Sighting
+from onceward.core.model.answers import Absent, Answer, Indeterminate, Match, Present, ProbeResult
 from onceward.core.model.declaration import Declaration, DestinationOptions, declare
 from onceward.core.model.effects import Effect, type_of
 from onceward.core.model.identity import Subject
@@ -111,7 +111,7 @@ class Destination(ABC):
     async def send(self, outbound: Outbound) -> Answer:
         """Make the effect happen, in one attempt. An exception is `Ambiguous`."""
 
-    async def probe(self, outbound: Outbound) -> Sighting:
+    async def probe(self, outbound: Outbound) -> ProbeResult:
         """Find every object that carries the reference. An exception is `Indeterminate`."""
         return Indeterminate(f"{self.name} has no probe")
 
@@ -137,7 +137,7 @@ class Destination(ABC):
         return
 
 
-def sighting_of(matches: Sequence[Match]) -> Sighting:
+def probe_result_of(matches: Sequence[Match]) -> ProbeResult:
     """The result of a scan that was complete."""
     return Present(tuple(matches)) if matches else Absent()
 

@@ -17,10 +17,17 @@ from uuid import UUID
 
 from onceward.core.errors import InvalidEffect
 from onceward.core.model import answers
-from onceward.core.model.answers import Ambiguous, Answer, Indeterminate, Match, NotSent, Sighting
+from onceward.core.model.answers import (
+    Ambiguous,
+    Answer,
+    Indeterminate,
+    Match,
+    NotSent,
+    ProbeResult,
+)
 from onceward.core.model.declaration import DestinationOptions
 from onceward.core.values import MAX_NESTING
-from onceward.destinations.base import Destination, Outbound, sighting_of
+from onceward.destinations.base import Destination, Outbound, probe_result_of
 
 # An SDK's objects often carry their client, and its key.
 _PRIVATE = re.compile(
@@ -75,7 +82,7 @@ class FunctionDestination(Destination):
             return NotSent("the claim expired before the send began")
         return self._answer(returned, outbound)
 
-    async def probe(self, outbound: Outbound) -> Sighting:
+    async def probe(self, outbound: Outbound) -> ProbeResult:
         if self._probe is None:
             return await super().probe(outbound)
         try:
@@ -85,7 +92,7 @@ class FunctionDestination(Destination):
         found = await _call_in_time(function, self._executor(outbound), outbound)
         if found is TOO_LATE:
             return Indeterminate("the probe ran out of time")
-        return self._sighting(found, outbound)
+        return self._probe_result(found, outbound)
 
     # What follows is how the functions are called and understood, which `once` does otherwise.
 
@@ -109,10 +116,10 @@ class FunctionDestination(Destination):
             return Ambiguous("the send returned False; return Rejected or NotSent to refuse")
         return returned if isinstance(returned, Answer) else answers.Ok(*_identify(returned))
 
-    def _sighting(self, found: Any, outbound: Outbound) -> Sighting:
-        if isinstance(found, Sighting):
+    def _probe_result(self, found: Any, outbound: Outbound) -> ProbeResult:
+        if isinstance(found, ProbeResult):
             return found
-        return doubt_about(found) or sighting_of(
+        return doubt_about(found) or probe_result_of(
             [each if isinstance(each, Match) else Match(*_identify(each)) for each in found]
         )
 

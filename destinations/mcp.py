@@ -14,8 +14,8 @@ from onceward.core.model.answers import (
     NotSent,
     Ok,
     Present,
+    ProbeResult,
     Rejected,
-    Sighting,
 )
 from onceward.core.model.declaration import common_options
 from onceward.core.model.effects import Effect, type_of
@@ -133,7 +133,7 @@ class McpDestination(Destination):
         answer = self.reader.answer(parts, kept, f"{self.tool} said: {result}")
         return self.without_secrets(answer) if isinstance(answer, Ok) else answer
 
-    async def probe(self, outbound: Outbound) -> Sighting:
+    async def probe(self, outbound: Outbound) -> ProbeResult:
         if (probe := self._probe) is None:
             return await super().probe(outbound)
         arguments = self._filled(probe.arguments or {}, outbound)
@@ -143,7 +143,7 @@ class McpDestination(Destination):
         except Exception as error:
             return Indeterminate(self.upstream.explain(error))
         read = ToolResult(result, self.upstream.secrets)
-        seen = probe.sighting(read, arguments, outbound.reference, self.reader)
+        seen = probe.probe_result(read, arguments, outbound.reference, self.reader)
         if isinstance(seen, Present):
             return Present(tuple(map(self.without_secrets, seen.matches)), seen.complete)
         return seen

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import model_validator
 
-from onceward.core.model.answers import Absent, Indeterminate, Match, Present, Sighting
+from onceward.core.model.answers import Absent, Indeterminate, Match, Present, ProbeResult
 from onceward.core.model.identity import mentions
 from onceward.core.options import Mistake, Table, Templated, optional, required
 from onceward.core.values import brief, dig, dig_all
@@ -45,7 +45,9 @@ class ToolProbe(Table):
     def proves_absence(self) -> bool:
         return self.items is not None and bool(self.next_page or self.has_more)
 
-    def sighting(self, result: ToolResult, asked: Any, reference: str, reader: Reader) -> Sighting:
+    def probe_result(
+        self, result: ToolResult, asked: Any, reference: str, reader: Reader
+    ) -> ProbeResult:
         if result.is_error or any(it.admits_failure for it in result.blocks):
             return Indeterminate(brief(f"{self.tool} said: {result}"))
         # If it was asked about the reference, it may be saying "no results for" that.

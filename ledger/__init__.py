@@ -3,6 +3,6 @@
 from sqlalchemy import Connection
 
 from onceward.ledger.ledger import Ledger
-from onceward.ledger.shared import Needs
+from onceward.ledger.shared import ReadSet
 
-__all__ = ["Connection", "Ledger", "Needs"]
+__all__ = ["Connection", "Ledger", "ReadSet"]

@@ -17,19 +17,19 @@ from onceward.core.model.record import Record, Source
 from onceward.core.model.states import OPEN, Hold
 from onceward.core.model.stored import FORMAT
 from onceward.core.protocol import reversal
-from onceward.core.protocol.draft import Draft
-from onceward.core.protocol.moves import Claim, Told
-from onceward.ledger import keys, rows, stubs, witnesses
+from onceward.core.protocol.next_actions import Claim, Result
+from onceward.core.protocol.transaction import Transaction
+from onceward.ledger import keys, rows, tombstones, witnesses
 from onceward.ledger.database import Database
-from onceward.ledger.marks import KnownMarks
-from onceward.ledger.shared import Needs, Shared, Work
+from onceward.ledger.shared import ReadSet, Shared, Work
 from onceward.ledger.tables import EffectRow, EventRow, KeyRow, PayloadRow, TombstoneRow
+from onceward.ledger.watermarks import KnownWatermarks
 
 # An owner normally acts within this time, so the reconciler need not look sooner.
 RECONCILER_GRACE = 2.0
 RECONCILER_GRACE_HELD = 6.0
 """For what an outage holds, whose driver starts later."""
-_PLAIN = Needs()
+_PLAIN = ReadSet()
 
 _UPSERT = """
     ON CONFLICT (effect_id) DO UPDATE SET version = excluded.version, state = excluded.state,
@@ -38,9 +38,9 @@ _UPSERT = """
     WHERE onceward_effects.version <= excluded.version
     RETURNING effect_id, number
 """
-# The last row gives the next number, if the highest is a stub's: SQLite would use that again.
-_STUBS = f"""
-    SELECT {", ".join(stubs.COLUMN_NAMES)} FROM onceward_stubs
+# The last row gives the next number, if the highest is a tombstone's: SQLite would use that again.
+_TOMBSTONES = f"""
+    SELECT {", ".join(tombstones.COLUMN_NAMES)} FROM onceward_stubs
     WHERE short {{wanted}} UNION ALL SELECT (
         SELECT max(number) + 1 FROM onceward_stubs
         WHERE number > (SELECT coalesce(max(number), 0) FROM onceward_effects)
@@ -51,15 +51,15 @@ _STUBS = f"""
 @dataclass(slots=True)
 class Write:
     effect_id: str
-    change: Callable[[Draft], Any]
-    needs: Needs = _PLAIN
+    change: Callable[[Transaction], Any]
+    read_set: ReadSet = _PLAIN
 
     @property
     def locks(self) -> list[str]:
         names = [self.effect_id]
-        if capped := self.needs.capped:
+        if capped := self.read_set.capped:
             names.append(f"cap:{capped}")
-        if intent := self.needs.intent:  # So that of two look-alikes, one sees the other.
+        if intent := self.read_set.intent:  # So that of two look-alikes, one sees the other.
             names.append(lookalikes.spelling(intent.subject.identity.values()))
         return names
 
@@ -80,7 +80,7 @@ class _Effect:
     payloads: dict[str, str] = field(default_factory=dict)
     stored_payloads: set[str] = field(default_factory=set)
     visit_at: float | None = None
-    stub: tuple[Sequence[Any], Entry] | None = None
+    tombstone: tuple[Sequence[Any], Entry] | None = None
     """Its row and its one event, if it is pruned."""
 
     @property
@@ -90,7 +90,7 @@ class _Effect:
     @property
     def changed(self) -> bool:
         """It has new events or a new visit, or was folded again from a row of an older format."""
-        if self.stub:  # A repeat is answered, and is no reason to bring it back.
+        if self.tombstone:  # A repeat is answered, and is no reason to bring it back.
             return not all(isinstance(entry.event, events.Decided) for entry in self.entries)
         current = self.row is None or self.row[2].startswith(f'{{"format":{FORMAT},')
         return bool(self.entries or self.visit_at) or not current
@@ -106,7 +106,7 @@ class Batch:
         now: float,
         writes: Sequence[Write],
         linked: Collection[str],
-        known: KnownMarks,
+        known: KnownWatermarks,
     ) -> None:
         self._obstacle = known.obstacle(database.epoch)
         self._database, self._connection, self._now = database, connection, now
@@ -114,7 +114,7 @@ class Batch:
         self.settled: list[Record] = []
         self._next_number: int | None = None
         self._effects = self._read_effects(linked)
-        asking = [write.needs.caller for write in writes]
+        asking = [write.read_set.caller for write in writes]
         links = [it.reverses for it in (*(e.record for e in self._effects.values()), *asking) if it]
         if more := {link.effect_id for link in links if link} - {
             *linked,
@@ -125,7 +125,7 @@ class Batch:
         work: list[Work] = [(self._effects[id_].record, _PLAIN, None) for id_ in linked]
         for write in writes:
             effect = self._effects[write.effect_id]
-            work.append((effect.record, write.needs, effect.payload))
+            work.append((effect.record, write.read_set, effect.payload))
         self.shared = Shared(database, connection, now, known, work)
 
     def run(self) -> list[Any]:
@@ -148,12 +148,14 @@ class Batch:
         effects = {
             id_: _Effect(stored.get(id_) or Record.blank(id_), found.get(id_)) for id_ in ids
         }
-        if unseen := {id_ for id_ in ids if id_ not in found and stubs.is_id(id_)}:
-            listed = self._database.select(self._connection, _STUBS, [*map(stubs.short, unseen)])
+        if unseen := {id_ for id_ in ids if id_ not in found and tombstones.is_id(id_)}:
+            listed = self._database.select(
+                self._connection, _TOMBSTONES, [*map(tombstones.short, unseen)]
+            )
             self._next_number = listed.pop([row[1] for row in listed].index(None))[0]
-            for id_, row in stubs.named(listed, unseen).items():
-                record, entry = stubs.read(row)
-                effects[id_] = _Effect(record, stub=(row, entry))
+            for id_, row in tombstones.named(listed, unseen).items():
+                record, entry = tombstones.read(row)
+                effects[id_] = _Effect(record, tombstone=(row, entry))
         return effects
 
     def _read_payloads(self) -> None:
@@ -161,7 +163,7 @@ class Batch:
             effect.row[0]: effect
             for write in self._writes
             if (effect := self._effects[write.effect_id]).row
-            and (write.needs.fields or effect.record.proof)
+            and (write.read_set.fields or effect.record.proof)
         }
         if wanted:
             query = "SELECT effect, digest, body FROM onceward_payloads WHERE effect {wanted}"
@@ -171,38 +173,40 @@ class Batch:
 
     def _run(self, write: Write) -> Any:
         effect = self._effects[write.effect_id]
-        draft = Draft(effect.record, self._now, self.shared.standing, effect.payloads)
+        tx = Transaction(effect.record, self._now, self.shared.shared, effect.payloads)
         before = effect.record.state
         try:
-            result = write.change(draft)
+            result = write.change(tx)
             if self._obstacle and (
                 isinstance(result, Claim)
-                or write.needs.vouched
-                or (isinstance(result, Told) and result.withdrawn)
+                or write.read_set.checks_watermarks
+                or (isinstance(result, Result) and result.withdrawn)
             ):
                 raise SendsHeld(self._obstacle)
         except Exception as error:
             stored = rows.records(self._connection, [effect.row] if effect.row else [])
-            thawed = stubs.record(effect.stub[0]) if effect.stub else None
-            effect.record = thawed or stored.get(write.effect_id) or Record.blank(write.effect_id)
+            rehydrated = tombstones.record(effect.tombstone[0]) if effect.tombstone else None
+            effect.record = (
+                rehydrated or stored.get(write.effect_id) or Record.blank(write.effect_id)
+            )
             for entry in effect.entries:
                 apply(effect.record, entry.event, entry.at)
             return error
-        effect.entries += draft.entries
-        self.shared.note(draft, write.needs)
-        if draft.entries and draft.entries[-1].state not in (before, None, *OPEN):
+        effect.entries += tx.entries
+        self.shared.note(tx, write.read_set)
+        if tx.entries and tx.entries[-1].state not in (before, None, *OPEN):
             self.settled.append(effect.record)
-        effect.payloads, effect.visit_at = draft.payloads, draft.visit_at or effect.visit_at
-        if draft.entries and (link := effect.record.reverses):
+        effect.payloads, effect.visit_at = tx.payloads, tx.visit_at or effect.visit_at
+        if tx.entries and (link := effect.record.reverses):
             self._run(Write(link.effect_id, partial(reversal.follow, undoer=effect.record)))
         return result
 
     def _numbered(self, changed: list[_Effect], new: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """The rows whose numbers are not left to the database. A stub comes back under its own."""
+        """The rows whose numbers are not left to the database. A tombstone keeps its own."""
         reusing, back = self._connection.dialect.name == "sqlite", []
         for effect, row in zip(changed, new, strict=True):
-            if effect.stub:
-                back.append(row.setdefault("number", effect.stub[0][0]))
+            if effect.tombstone:
+                back.append(row.setdefault("number", effect.tombstone[0][0]))
             elif reusing and self._next_number and not effect.row:
                 row["number"], self._next_number = self._next_number, None
         if back:
@@ -221,7 +225,7 @@ class Batch:
         history, payloads, key_rows, erased = [], [], [], []
         for effect in changed:
             number = numbers[effect.record.effect_id]
-            first = [effect.stub[1]] if effect.stub else []
+            first = [effect.tombstone[1]] if effect.tombstone else []
             history += [_event_row(number, entry) for entry in (*first, *effect.entries)]
             payloads += [
                 {"effect": number, "digest": digest, "body": body}

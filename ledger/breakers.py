@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 
 from onceward.core.model.breakers import Breaker, Tripped
 from onceward.core.model.callers import Signature
-from onceward.core.model.controls import Control, Order, Target
+from onceward.core.model.controls import Control, ControlKind, Target
 from onceward.ledger import controls, facts
 from onceward.ledger.database import Database
 
@@ -51,6 +51,8 @@ def close(database: Database, destination: str, by: Signature) -> bool:
             store(connection, database, destination, {})
         for breaker in opened.values():
             cause = Signature("the breaker", breaker.reason)
-            order = Control(Order.PAUSE, Target.DESTINATION, destination, cause, breaker.since, now)
-            controls.record(connection, order, by)
+            control = Control(
+                ControlKind.PAUSE, Target.DESTINATION, destination, cause, breaker.since, now
+            )
+            controls.record(connection, control, by)
     return bool(opened)

@@ -1,4 +1,4 @@
-"""Storing operators' standing orders."""
+"""Storing operators' controls."""
 
 from collections.abc import Sequence
 from operator import attrgetter
@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 from sqlmodel import col, insert, select, update
 
 from onceward.core.model.callers import Signature
-from onceward.core.model.controls import Control, Order, Target
+from onceward.core.model.controls import Control, ControlKind, Target
 from onceward.ledger import tables
 from onceward.ledger.database import Database
 from onceward.ledger.tables import ControlRow
@@ -17,14 +17,14 @@ _COLUMNS = ("kind", "target", "name", "placed_by", "placed_reason", "placed_at",
 
 
 def _control(row: Sequence[Any]) -> Control:
-    order, target, name, by, reason, at, lifted_at = row
-    return Control(Order(order), Target(target), name, Signature(by, reason), at, lifted_at)
+    kind, target, name, by, reason, at, lifted_at = row
+    return Control(ControlKind(kind), Target(target), name, Signature(by, reason), at, lifted_at)
 
 
 def bearing(
     connection: Connection, database: Database, names: Sequence[str] = ()
 ) -> dict[tuple[Target, str], list[Control]]:
-    """The broad orders, which are few, and those on the named effects, grants and branches."""
+    """The broad controls, which are few, and those on the named effects, grants and branches."""
     columns = ", ".join(_COLUMNS)
     live = f"SELECT {columns} FROM onceward_controls WHERE (lifted_at IS NULL OR kind = 'restore')"
     query = (
@@ -37,14 +37,16 @@ def bearing(
     return found
 
 
-def place(database: Database, order: Order, target: Target, name: str, by: Signature) -> Control:
+def place(
+    database: Database, kind: ControlKind, target: Target, name: str, by: Signature
+) -> Control:
     with database.writing() as (connection, now):
-        return record(connection, Control(order, target, name, by, now))
+        return record(connection, Control(kind, target, name, by, now))
 
 
 def record(connection: Connection, control: Control, lifted: Signature | None = None) -> Control:
     row = ControlRow(
-        kind=control.order.value,
+        kind=control.kind.value,
         target=control.target.value,
         name=control.name,
         placed_by=control.signature.by,
@@ -58,19 +60,19 @@ def record(connection: Connection, control: Control, lifted: Signature | None = 
     return control
 
 
-def lift(database: Database, order: Order, target: Target, name: str, by: Signature) -> bool:
-    """False if no such order was in force."""
+def lift(database: Database, kind: ControlKind, target: Target, name: str, by: Signature) -> bool:
+    """False if no such control was in force."""
     with database.writing() as (connection, now):
         lifted = connection.execute(
             update(ControlRow)
-            .filter_by(kind=order.value, target=target.value, name=name, lifted_at=None)
+            .filter_by(kind=kind.value, target=target.value, name=name, lifted_at=None)
             .values(lifted_at=now, lifted_by=by.by, lifted_reason=by.reason)
         )
         return lifted.rowcount > 0
 
 
 def in_force(connection: Connection, limit: int = 1000) -> list[Control]:
-    """The broad orders first, then the newest of those on single effects, grants and branches."""
+    """The broad controls first, then the newest of those on single effects, grants and branches."""
     narrow = col(ControlRow.target).in_(
         [Target.EFFECT.value, Target.GRANT.value, Target.BRANCH.value]
     )

@@ -166,10 +166,10 @@ class SQLite(Database):
         self, connection: Connection, table: type[Table], rows: Rows, suffix: str = ""
     ) -> Found:
         # Not executemany: that gives up the GIL for each row, and waits to get it back each time.
-        marks = ",".join([f"({','.join('?' * len(rows[0]))})"] * len(rows))
+        slots = ",".join([f"({','.join('?' * len(rows[0]))})"] * len(rows))
         return self.execute(
             connection,
-            f"INSERT INTO {table.__tablename__} ({','.join(rows[0])}) VALUES {marks} {suffix}",
+            f"INSERT INTO {table.__tablename__} ({','.join(rows[0])}) VALUES {slots} {suffix}",
             *[value for row in rows for value in row.values()],
         )
 

@@ -10,9 +10,9 @@ from sqlmodel import col
 from onceward.core.errors import UnknownEffect
 from onceward.core.model.events import Entry
 from onceward.core.model.fold import fold
-from onceward.core.model.holders import ANYONE, Holder
+from onceward.core.model.principals import ANYONE, Principal
 from onceward.core.model.record import Record
-from onceward.ledger import rows, search, stubs
+from onceward.ledger import rows, search, tombstones
 from onceward.ledger.tables import EffectRow, PayloadRow
 
 
@@ -45,12 +45,12 @@ def history(connection: Connection, effect_id: str) -> History | None:
         found = histories(connection, {number: effect_id})[effect_id]
         if found.entries:  # Or else it has been pruned meanwhile.
             return found
-    row = stubs.of(connection, [effect_id]).get(effect_id)
-    return _of_stub(row) if row else None
+    row = tombstones.of(connection, [effect_id]).get(effect_id)
+    return _of_tombstone(row) if row else None
 
 
-def _of_stub(row: Sequence[Any]) -> History:
-    record, entry = stubs.read(row)
+def _of_tombstone(row: Sequence[Any]) -> History:
+    record, entry = tombstones.read(row)
     return History(record, [entry], {})
 
 
@@ -60,16 +60,16 @@ def page(
     """The oldest matches past a cursor, and the next page's cursor, which is None on the last."""
     found = search.matching(connection, wanted, after, limit, oldest_first=True)
     whole = histories(
-        connection, {row.number: row.effect_id for row in found if not stubs.is_stub(row)}
+        connection, {row.number: row.effect_id for row in found if not tombstones.is_tombstone(row)}
     )
 
     def read(row: Sequence[Any]) -> History:
-        if stubs.is_stub(row):
-            return _of_stub(row)
+        if tombstones.is_tombstone(row):
+            return _of_tombstone(row)
         effect_id = row[1]
         if whole[effect_id].entries:
             return whole[effect_id]
-        return _of_stub(stubs.of(connection, [effect_id])[effect_id])  # Pruned meanwhile.
+        return _of_tombstone(tombstones.of(connection, [effect_id])[effect_id])  # Pruned meanwhile.
 
     return [read(row) for row in found], found[-1].number if len(found) == limit else None
 
@@ -96,7 +96,7 @@ def drifted(connection: Connection, limit: int | None) -> tuple[int, list[str]]:
     return checked, wrong
 
 
-def resolve(connection: Connection, text: str, within: Holder = ANYONE) -> History:
+def resolve(connection: Connection, text: str, within: Principal = ANYONE) -> History:
     """The one effect that an id, the start of an id, or a reference names."""
     prefix = search.id_prefix(text)
     query, limits = (
@@ -107,10 +107,10 @@ def resolve(connection: Connection, text: str, within: Holder = ANYONE) -> Histo
         [*connection.scalars(query.where(*search.conditions(limits)).limit(2))] if prefix else []
     )
     if prefix and not (found and len(prefix) >= 32):
-        query = select(*stubs.COLUMNS).where(
-            stubs.starting(prefix), *search.stub_conditions(limits)
+        query = select(*tombstones.COLUMNS).where(
+            tombstones.starting(prefix), *search.tombstone_conditions(limits)
         )
-        pruned = map(stubs.record, connection.execute(query.limit(9)))
+        pruned = map(tombstones.record, connection.execute(query.limit(9)))
         found = [*{*found, *(it.effect_id for it in pruned if it.effect_id.startswith(prefix))}]
     if not found and (stamp := text.strip().lower()):
         matches = search.find(connection, search.Filter(stamp, within=within), limit=2).records

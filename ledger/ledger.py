@@ -17,13 +17,13 @@ from onceward.core.errors import LedgerUnavailable, NewerRelease
 from onceward.core.model.effects import EffectType
 from onceward.core.model.events import Entry
 from onceward.core.model.record import Record
-from onceward.core.protocol.draft import Draft
+from onceward.core.protocol.transaction import Transaction
 from onceward.core.values import printable
 from onceward.ledger import facts, history, recount, schema
 from onceward.ledger.batch import Batch, Linked, Write
 from onceward.ledger.database import Database, database_at
-from onceward.ledger.marks import KnownMarks
-from onceward.ledger.shared import Needs
+from onceward.ledger.shared import ReadSet
+from onceward.ledger.watermarks import KnownWatermarks
 
 log, alarms = logging.getLogger("onceward.settled"), logging.getLogger("onceward.ledger")
 
@@ -38,7 +38,7 @@ MAX_SHARED = 200
 # While Temporal gives no answer, commits go on between the attempts to ask it.
 CONSULT_EVERY = 5.0
 LARGE_COMMIT = 256 * 1024
-_PLAIN = Needs()
+_PLAIN = ReadSet()
 
 
 class _Reconnected(Exception):
@@ -57,7 +57,7 @@ class Ledger:
         self._queue: deque[tuple[Write, asyncio.Future[Any]]] = deque()
         self._committer: asyncio.Task[None] | None = None
         self.observers: list[Observer] = []
-        self.marks, self._consult_at = KnownMarks(), 0.0
+        self.watermarks, self._consult_at = KnownWatermarks(), 0.0
         self._suspect = True
         """Nothing has shown that there is room for a large commit, since one last failed."""
         # Threads of its own: the host's blocking work must not be able to starve the ledger.
@@ -92,13 +92,15 @@ class Ledger:
         finally:
             await self.close()
 
-    async def apply(self, effect_id: str, change: Callable[[Draft], T], needs: Needs = _PLAIN) -> T:
+    async def apply(
+        self, effect_id: str, change: Callable[[Transaction], T], read_set: ReadSet = _PLAIN
+    ) -> T:
         """Run a pure change on a locked effect, and return its result once that is durable.
 
         After `LedgerUnavailable` the change may or may not have been committed.
         """
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._queue.append((Write(effect_id, change, needs), future))
+        self._queue.append((Write(effect_id, change, read_set), future))
         if self._committer is None:
             self._committer = asyncio.create_task(self._commit_queue())
         return await future
@@ -147,7 +149,7 @@ class Ledger:
                 commit = partial(self._commit, [write for write, _ in taken], changes)
                 began = time.monotonic()
                 try:
-                    results = await self._vouched(commit)
+                    results = await self._after_restore_check(commit)
                 except Exception as error:
                     results = [self._unavailable(error) for _ in taken]
                 # Through the loop, so that one which raises can't stop the commits.
@@ -163,13 +165,13 @@ class Ledger:
         finally:
             self._committer = None
 
-    async def _vouched(self, commit: Callable[[], list[Any]]) -> list[Any]:
+    async def _after_restore_check(self, commit: Callable[[], list[Any]]) -> list[Any]:
         """On a new connection, learn from Temporal what the ledger should hold, and begin again."""
         while True:
             try:
                 return await self._offload(self._writer, commit)
             except _Reconnected as new:
-                if not await self.marks.consult(new.args[0]):
+                if not await self.watermarks.consult(new.args[0]):
                     self._consult_at = self._clock() + CONSULT_EVERY
 
     def _commit(
@@ -182,7 +184,7 @@ class Ledger:
             locks = [name for write in writes for name in write.locks]
             try:
                 with self.database.writing([*locks, *linked]) as (connection, now):
-                    epoch, known = self.database.epoch, self.marks
+                    epoch, known = self.database.epoch, self.watermarks
                     if known.must_consult(epoch) and self._clock() >= self._consult_at:
                         raise _Reconnected(epoch)
                     batch = Batch(self.database, connection, now, writes, linked, known)
@@ -191,8 +193,8 @@ class Ledger:
             except Linked as more:
                 return transact(linked | more.effect_ids)
             changes.extend(batch.changes)
-            if batch.shared.marks:
-                self.marks.own = {**self.marks.own, **batch.shared.marks}
+            if batch.shared.watermarks:
+                self.watermarks.own = {**self.watermarks.own, **batch.shared.watermarks}
             for alarm in batch.shared.alarms:
                 alarms.warning("%s", printable(alarm))
             for record in batch.settled if log.isEnabledFor(logging.INFO) else ():
@@ -226,7 +228,7 @@ class Ledger:
 
 
 def _settled(record: Record) -> str:
-    subject, proof, end = record.subject, record.proof, record.round.end
+    subject, proof, end = record.subject, record.proof, record.generation.end
     facts = " ".join(f"{field}={value}" for field, value in subject.identity.items())
     how = f"{record.failure.ending if record.failure else 'cancelled'} ({end and end.reason})"
     if proof:

@@ -1,4 +1,4 @@
-"""Replacing settled effects with their stubs, a few in each transaction."""
+"""Replacing settled effects with their tombstones, a few in each transaction."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ from sqlalchemy import Connection, delete, select
 from sqlmodel import col
 
 from onceward.core.model.record import Record
-from onceward.core.protocol import pruning, sight
-from onceward.ledger import rows, stubs, witnesses
+from onceward.core.protocol import pruning, sight_checks
+from onceward.ledger import rows, tombstones, witnesses
 from onceward.ledger.database import Database
 from onceward.ledger.tables import (
     EffectRow,
@@ -67,7 +67,7 @@ def _witnessing(connection: Connection, ready: Mapping[int, Record]) -> set[int]
     newest = (
         select(col(EffectRow.number))
         .order_by(col(EffectRow.witness_at).desc(), col(EffectRow.number).desc())
-        .limit(sight.WITNESSES)
+        .limit(sight_checks.WITNESSES)
     )
     return {
         number
@@ -91,10 +91,10 @@ def prune(database: Database, ready: Mapping[int, Record]) -> int:
             for number, version in connection.execute(query)
             if ready[number].version == version
         ]
-        made = [stubs.row_of(it, ready[it], pruning.stub_of(ready[it])) for it in same]
-        # The stub must give the id back, or a repeat would look new.
-        whole = stubs.named(
-            ([row[name] for name in stubs.COLUMN_NAMES] for row in made),
+        made = [tombstones.row_of(it, ready[it], pruning.tombstone_of(ready[it])) for it in same]
+        # The tombstone must give the id back, or a repeat would look new.
+        whole = tombstones.named(
+            ([row[name] for name in tombstones.COLUMN_NAMES] for row in made),
             {it.effect_id for it in ready.values()},
         )
         numbers = {row[0] for row in whole.values()}

@@ -16,8 +16,8 @@ from sqlmodel import col
 
 from onceward.core import values
 from onceward.core.model.effects import EffectType
-from onceward.core.model.record import Fate, Record
-from onceward.ledger import definitions, keys, rows, spending, stubs
+from onceward.core.model.record import AttemptStatus, Record
+from onceward.ledger import definitions, keys, rows, spending, tombstones
 from onceward.ledger.database import Database
 from onceward.ledger.definitions import Cursor, Definition
 from onceward.ledger.spending import Spend, Spending
@@ -98,7 +98,7 @@ def _page(
 ) -> tuple[dict[int, float], Cursor | None]:
     """The numbers of effects that may have been claimed since `start`, each with a time.
 
-    First come the recent effects, then the recent stubs, then older ones that were claimed late.
+    First come recent effects, then recent tombstones, then older ones that were claimed late.
     """
     if cursor.source < 2:
         table = EffectRow if cursor.source == 0 else TombstoneRow
@@ -131,10 +131,10 @@ def _sent(connection: Connection, effect_type: str, page: Mapping[int, float]) -
     whole = connection.execute(query.where(col(EffectRow.effect_type) + "" == effect_type)).all()
     read = rows.records(connection, whole)
     records = {row.number: read[row.effect_id] for row in whole}
-    pruned = select(*stubs.COLUMNS).where(
+    pruned = select(*tombstones.COLUMNS).where(
         col(TombstoneRow.number).in_(page), col(TombstoneRow.effect_type) == effect_type
     )
-    records |= {row.number: stubs.record(row) for row in connection.execute(pruned)}
+    records |= {row.number: tombstones.record(row) for row in connection.execute(pruned)}
     stored = select(col(PayloadRow.effect), col(PayloadRow.digest), col(PayloadRow.body))
     # A result can be of any size, so only fields are read.
     digests = {it for record in records.values() for it in _digests(record).values()}
@@ -160,11 +160,11 @@ def _claims(record: Record, pruned_at: float) -> Iterator[tuple[str, float, bool
     """Each reference, when it began to count, and whether it still does."""
     for reference in {*record.seen, *(it.reference for it in record.attempts)}:
         made = [it for it in record.attempts if it.reference == reference]
-        if standing := [it for it in made if it.fate is not Fate.LOST]:
+        if standing := [it for it in made if it.status is not AttemptStatus.LOST]:
             yield reference, standing[0].claimed_at, True
         elif made:
             yield reference, made[-1].claimed_at, reference in record.seen
-        elif record.pruned or reference != record.reference:  # A stub keeps no claim.
+        elif record.pruned or reference != record.reference:  # A tombstone keeps no claim.
             yield reference, pruned_at, True
 
 

@@ -11,7 +11,7 @@ from sqlmodel import select
 
 from onceward.core.errors import ConfigError, WrongLedger
 from onceward.core.model.effects import EffectType
-from onceward.ledger import agenda, tables
+from onceward.ledger import job_runs, tables
 from onceward.ledger.database import Database
 from onceward.ledger.tables import TypeRow
 
@@ -72,7 +72,7 @@ def require(database: Database) -> None:
     with database.engine.connect() as connection:
         if is_current(connection, database):
             return
-        idle = database.now(connection) - agenda.marks(connection).get(agenda.RECONCILER, 0)
+        idle = database.now(connection) - job_runs.last_runs(connection).get(job_runs.RECONCILER, 0)
     if idle < _IN_USE_WITHIN:
         raise ConfigError(
             f"workers of an older release have just used the ledger {database.label}, and "

@@ -13,11 +13,11 @@ from sqlmodel import col
 
 from onceward.core import values
 from onceward.core.errors import InvalidEffect
-from onceward.core.model.holders import ANYONE, Holder
 from onceward.core.model.identity import REFERENCE
+from onceward.core.model.principals import ANYONE, Principal
 from onceward.core.model.record import Record
 from onceward.core.model.states import OPEN, Attention, State
-from onceward.ledger import keys, rows, stubs
+from onceward.ledger import keys, rows, tombstones
 from onceward.ledger.tables import EffectRow, KeyRow, PayloadRow, TombstoneRow
 
 NEAR = 10
@@ -39,7 +39,7 @@ class Filter:
     """First seen at this time or later."""
     until: float | None = None
     """First seen before this time."""
-    within: Holder = ANYONE
+    within: Principal = ANYONE
     workflow_id: str | None = None
 
 
@@ -79,17 +79,17 @@ def find(
 def matching(
     connection: Connection, wanted: Filter, after: int | None, limit: int, oldest_first: bool
 ) -> list[Row[Any]]:
-    """Rows of whole effects and of stubs, in the one order of their numbers."""
+    """Rows of whole effects and of tombstones, in the one order of their numbers."""
     found: list[Row[Any]] = []
     for columns, tests in (
         (rows.RECORD_COLUMNS, conditions(wanted)),
-        (stubs.COLUMNS, stub_conditions(wanted)),
+        (tombstones.COLUMNS, tombstone_conditions(wanted)),
     ):
         number = columns[0]
         query = select(*columns).where(*tests).order_by(number if oldest_first else number.desc())
         if after is not None:
             query = query.where(number > after if oldest_first else number < after)
-        if len(found) == limit:  # No stub past this page can be on it.
+        if len(found) == limit:  # No tombstone past this page can be on it.
             query = query.where(
                 number < found[-1].number if oldest_first else number > found[-1].number
             )
@@ -100,8 +100,10 @@ def matching(
 
 
 def _read(connection: Connection, found: Sequence[Sequence[Any]]) -> list[Record]:
-    whole = rows.records(connection, [row for row in found if not stubs.is_stub(row)])
-    return [stubs.record(row) if stubs.is_stub(row) else whole[row[1]] for row in found]
+    whole = rows.records(connection, [row for row in found if not tombstones.is_tombstone(row)])
+    return [
+        tombstones.record(row) if tombstones.is_tombstone(row) else whole[row[1]] for row in found
+    ]
 
 
 def look(
@@ -129,7 +131,7 @@ def _near(connection: Connection, wanted: Filter) -> list[str]:
     if others := conditions(rest := replace(wanted, text=None)):
         whole = exists().where(col(EffectRow.number) == col(KeyRow.effect), *others)
         pruned = exists().where(
-            col(TombstoneRow.number) == col(KeyRow.effect), *stub_conditions(rest)
+            col(TombstoneRow.number) == col(KeyRow.effect), *tombstone_conditions(rest)
         )
         query = query.where(whole | pruned)
     query = query.group_by(col(KeyRow.value)).order_by(
@@ -138,13 +140,13 @@ def _near(connection: Connection, wanted: Filter) -> list[str]:
     return list(connection.scalars(query.limit(NEAR)))
 
 
-def holders(
+def claimants(
     connection: Connection, destination: str, ids: Collection[str]
 ) -> dict[str, list[Record]]:
     """The effects that have the object with each id, or had it until it was reversed."""
     found: dict[str, list[Record]] = {}
     wanted = list(ids)
-    for table, columns in ((EffectRow, rows.RECORD_COLUMNS), (TombstoneRow, stubs.COLUMNS)):
+    for table, columns in ((EffectRow, rows.RECORD_COLUMNS), (TombstoneRow, tombstones.COLUMNS)):
         query = select(*columns, col(KeyRow.value)).where(col(table.number) == col(KeyRow.effect))
         query = query.where(col(table.destination) + "" == _typed(destination))
         for start in range(0, len(wanted), _AT_ONCE):
@@ -176,14 +178,14 @@ def records(connection: Connection, effect_ids: Sequence[str]) -> list[Record]:
     query = select(*rows.RECORD_COLUMNS).where(col(EffectRow.effect_id).in_(effect_ids))
     found: list[Sequence[Any]] = [*connection.execute(query)]
     if absent := {*effect_ids} - {row[1] for row in found}:
-        found += stubs.of(connection, absent).values()
+        found += tombstones.of(connection, absent).values()
     return _read(connection, found)
 
 
 def numbered(connection: Connection, numbers: Collection[int]) -> dict[int, Record]:
     """Whole effects are read twice, since one may be moving between the two tables."""
     found: dict[int, Record] = {}
-    for columns in (rows.RECORD_COLUMNS, stubs.COLUMNS, rows.RECORD_COLUMNS):
+    for columns in (rows.RECORD_COLUMNS, tombstones.COLUMNS, rows.RECORD_COLUMNS):
         if wanted := [number for number in numbers if number not in found]:
             listed = connection.execute(select(*columns).where(columns[0].in_(wanted))).all()
             for row, record in zip(listed, _read(connection, listed), strict=True):
@@ -197,10 +199,12 @@ def among(connection: Connection, wanted: Filter, effect_ids: Collection[str]) -
         col(EffectRow.effect_id).in_(effect_ids)
     )
     found: dict[str, int] = dict(connection.execute(query.where(*conditions(wanted))).all())
-    pruned = {row[0]: id_ for id_, row in stubs.of(connection, {*effect_ids} - {*found}).items()}
+    pruned = {
+        row[0]: id_ for id_, row in tombstones.of(connection, {*effect_ids} - {*found}).items()
+    }
     if pruned:
         fitting = select(col(TombstoneRow.number)).where(
-            col(TombstoneRow.number).in_(pruned), *stub_conditions(wanted)
+            col(TombstoneRow.number).in_(pruned), *tombstone_conditions(wanted)
         )
         found |= {pruned[number]: number for number in connection.scalars(fitting)}
     return sorted(found, key=found.__getitem__)
@@ -216,7 +220,7 @@ def versions(connection: Connection, effect_ids: Sequence[str]) -> dict[str, int
 def count(connection: Connection, wanted: Filter, at_most: int | None = None) -> int:
     both = (
         select(col(EffectRow.number)).where(*conditions(wanted)),
-        select(col(TombstoneRow.number)).where(*stub_conditions(wanted)),
+        select(col(TombstoneRow.number)).where(*tombstone_conditions(wanted)),
     )
     counts = (select(func.count()).select_from(each.limit(at_most).subquery()) for each in both)
     total: int = sum(connection.execute(each).scalar_one() for each in counts)
@@ -258,8 +262,8 @@ def conditions(wanted: Filter) -> list[ColumnElement[bool]]:
     return found + _common(wanted, EffectRow, starting)
 
 
-def stub_conditions(wanted: Filter) -> list[ColumnElement[bool]]:
-    """Stubs are kept small, so only their ids and their rare states have an index."""
+def tombstone_conditions(wanted: Filter) -> list[ColumnElement[bool]]:
+    """Tombstones are kept small, so only their ids and their rare states have an index."""
     if wanted.needs_person or wanted.attention or wanted.state in OPEN:
         return [false()]
     equal = [
@@ -274,7 +278,7 @@ def stub_conditions(wanted: Filter) -> list[ColumnElement[bool]]:
             if state == State.SETTLED_COMMITTED
             else col(TombstoneRow.state) == str(state)
         )
-    return found + _common(wanted, TombstoneRow, stubs.starting)
+    return found + _common(wanted, TombstoneRow, tombstones.starting)
 
 
 def _common(

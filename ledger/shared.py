@@ -1,4 +1,4 @@
-"""What a transaction touches beyond its own effects: orders, limits, breakers, marks, objects."""
+"""What effects share: controls, limits, breakers, watermarks and the destinations' object ids."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,28 +11,29 @@ from sqlmodel import col
 from onceward.core.model import events
 from onceward.core.model.breakers import Breaker, Tripped, advice
 from onceward.core.model.callers import Caller, Signature, lineage
-from onceward.core.model.controls import Control, Order, Target
+from onceward.core.model.controls import Control, ControlKind, Target
 from onceward.core.model.effects import Intent, Route
 from onceward.core.model.record import Record
-from onceward.core.protocol import marks, restore
-from onceward.core.protocol.draft import Draft, Standing
+from onceward.core.protocol import restore, watermarks
 from onceward.core.protocol.lookalikes import is_opening
-from onceward.core.protocol.marks import FLOOR, MARK, USED
+from onceward.core.protocol.transaction import SharedState, Transaction
+from onceward.core.protocol.watermarks import FLOOR, PREFIX, USED
 from onceward.ledger import (
     breakers,
     controls,
     definitions,
     facts,
     lookalikes,
+    renames,
     schema,
     search,
     spending,
 )
 from onceward.ledger.database import Database
 from onceward.ledger.keys import FOUND
-from onceward.ledger.marks import KnownMarks
 from onceward.ledger.spending import Spending
 from onceward.ledger.tables import FactRow, SendRow
+from onceward.ledger.watermarks import KnownWatermarks
 
 _RECENT = text(
     "SELECT count(*), min(at) FROM onceward_sends WHERE effect_type = :type AND at > :start"
@@ -53,7 +54,7 @@ SELF_DECLARED = Signature(
 
 
 @dataclass(frozen=True, slots=True)
-class Needs:
+class ReadSet:
     """What a change will look at, so that it can be read before the change runs."""
 
     route: Route | None = None
@@ -65,8 +66,8 @@ class Needs:
     """False if it looks at no payload but the result of an effect that is done."""
     failure: bool = False
     """It records a failed send, which a breaker counts."""
-    vouched: bool = False
-    """Like a claim, it must wait until Temporal's copy of the marks has been read."""
+    checks_watermarks: bool = False
+    """Like a claim, it must wait until Temporal's copy of the watermarks has been read."""
     objects: tuple[tuple[str, str], ...] = ()
     """The destination and id of each object that it may take for the effect's own."""
     receipt: tuple[str, str] | None = None
@@ -82,7 +83,7 @@ class Needs:
         return declared.name if declared and declared.rate_cap else None
 
 
-Work: TypeAlias = tuple[Record, Needs, str | None]
+Work: TypeAlias = tuple[Record, ReadSet, str | None]
 """An effect, what a change to it needs, and its payload."""
 
 
@@ -92,17 +93,17 @@ class Shared:
         database: Database,
         connection: Connection,
         now: float,
-        known: KnownMarks,
+        known: KnownWatermarks,
         work: Sequence[Work],
     ) -> None:
         self._database, self._connection, self._now, self._known = database, connection, now, known
         self.alarms: list[str] = []
-        self.marks: dict[str, float] = {}
+        self.watermarks: dict[str, float] = {}
         """Those that this transaction makes."""
         self._periods = {
             declared.name: declared.rate_cap.period
-            for _, needs, _ in work
-            if needs.route and (declared := needs.route.effect_type).rate_cap
+            for _, read_set, _ in work
+            if read_set.route and (declared := read_set.route.effect_type).rate_cap
         }
         self._sends = {name: self._recent_sends(name) for name in self._periods}
         self._new_sends: list[dict[str, Any]] = []
@@ -113,35 +114,41 @@ class Shared:
     def _read(self, work: Sequence[Work]) -> None:
         database, connection, known = self._database, self._connection, self._known.all
         places = {breakers.PREFIX + record.destination for record, *_ in work}
-        places |= {breakers.PREFIX + needs.route.destination for _, needs, _ in work if needs.route}
+        places |= {
+            breakers.PREFIX + read_set.route.destination
+            for _, read_set, _ in work
+            if read_set.route
+        }
         records, asked = [record for record, *_ in work], [*_asked(work)]
         types = {it.subject.effect_type for it in records} | {it[0].name for it in asked}
-        opening = [needs.intent for it, needs, _ in work if needs.intent and is_opening(it)]
-        aliases = {name for intent in opening for name in lookalikes.alias_facts(intent)}
+        opening = [
+            read_set.intent for it, read_set, _ in work if read_set.intent and is_opening(it)
+        ]
+        aliases = {name for intent in opening for name in renames.alias_facts(intent)}
         names = [*places, *aliases, *(definitions.PREFIX + it for it in types)]
-        held = self._facts([*names, FLOOR, *(name for name in known if name.startswith(MARK))])
+        held = self._facts([*names, FLOOR, *(name for name in known if name.startswith(PREFIX))])
         schema.refuse_newer(held.get(_SCHEMA), database)
         self._alike = lookalikes.Lookalikes(opening, held)
-        orders = controls.bearing(connection, database, self._names)
-        found = {name: float(at) for name, at in held.items() if name.startswith(MARK)}
+        in_force = controls.bearing(connection, database, self._names)
+        found = {name: float(at) for name, at in held.items() if name.startswith(PREFIX)}
 
         def lost() -> float | None:
-            return marks.lost(known, found, orders.get((Target.ALL, ""), ()))
+            return watermarks.lost(known, found, in_force.get((Target.ALL, ""), ()))
 
         # Only trouble takes these locks, so that healthy sends don't queue behind one another.
         troubled = {
-            breakers.PREFIX + record.destination for record, needs, _ in work if needs.failure
+            breakers.PREFIX + record.destination for record, read_set, _ in work if read_set.failure
         }
         troubled |= places & held.keys()
         kept = definitions.among(held)
         keys, erased = spending.keys_of(database, connection, kept, records, asked)
         objects = {
             it
-            for record, needs, _ in work
-            for it in needs.objects
+            for record, read_set, _ in work
+            for it in read_set.objects
             if it[1] not in record.object_ids
         }
-        receipts = {needs.receipt for _, needs, _ in work if needs.receipt} - objects
+        receipts = {read_set.receipt for _, read_set, _ in work if read_set.receipt} - objects
         if locks := [
             *(f"object {destination} {id_}" for destination, id_ in objects | receipts),
             *troubled,
@@ -152,36 +159,38 @@ class Shared:
             database.lock_more(connection, locks)
             held = self._facts([*troubled]) if troubled else {}
         if lost():
-            orders = controls.bearing(connection, database, self._names)
+            in_force = controls.bearing(connection, database, self._names)
         if lost_at := lost():
             # After a failover the clock is another machine's.
-            order = Control(Order.RESTORE, Target.ALL, "", SELF_DECLARED, max(self._now, lost_at))
-            orders.setdefault((Target.ALL, ""), []).append(controls.record(connection, order))
+            control = Control(
+                ControlKind.RESTORE, Target.ALL, "", SELF_DECLARED, max(self._now, lost_at)
+            )
+            in_force.setdefault((Target.ALL, ""), []).append(controls.record(connection, control))
             self.alarms.append(f"a restore has declared itself: {SELF_DECLARED.reason}")
         self._breakers = breakers.decoded(held)
         references = {record.reference for record, *_ in work} if keys else ()
         self._spending = spent = Spending(database, connection, self._now, keys, references, kept)
         spent.merge(erased)
-        used = self._used(orders, work)
-        self._holders: dict[tuple[str, str], dict[str, Record]] = {it: {} for it in objects}
+        used = self._used(in_force, work)
+        self._claimants: dict[tuple[str, str], dict[str, Record]] = {it: {} for it in objects}
         for destination in {it[0] for it in objects}:
             ids = [id_ for place, id_ in objects if place == destination]
-            for id_, records in search.holders(connection, destination, ids).items():
-                self._holders[destination, id_] = {it.effect_id: it for it in records}
+            for id_, records in search.claimants(connection, destination, ids).items():
+                self._claimants[destination, id_] = {it.effect_id: it for it in records}
         # Some APIs answer every call with one id, so a reply does not look for all who have it.
         marked = {FOUND + it[1] for it in receipts}
         for (key,) in database.select(connection, _KEYS, [*marked]) if marked else ():
             for destination, id_ in (it for it in receipts if FOUND + it[1] == key):
-                takers = search.holders(connection, destination, [key]).get(key, [])
-                self._holders[destination, id_] = {it.effect_id: it for it in takers}
-        self.standing = Standing(
-            orders,
+                takers = search.claimants(connection, destination, [key]).get(key, [])
+                self._claimants[destination, id_] = {it.effect_id: it for it in takers}
+        self.shared = SharedState(
+            in_force,
             self._sends,
             self._breakers,
             used,
             spent.spent,
             spent.counted,
-            self._holders,
+            self._claimants,
             self._alike.read(database, connection),
         )
 
@@ -190,11 +199,11 @@ class Shared:
 
     def _used(
         self,
-        orders: Mapping[tuple[Target, str], list[Control]],
+        in_force: Mapping[tuple[Target, str], list[Control]],
         work: Sequence[Work],
     ) -> set[str]:
         known_since = min((record.created_at or self._now for record, *_ in work), default=0)
-        if not any(restore.bears(it, known_since) for it in orders.get((Target.ALL, ""), ())):
+        if not any(restore.bears(it, known_since) for it in in_force.get((Target.ALL, ""), ())):
             return set()
         remembered = {name for name in self._known.all if name.startswith(USED)}
         return remembered | facts.starting(self._connection, USED).keys()
@@ -204,27 +213,31 @@ class Shared:
         count, oldest = self._connection.execute(_RECENT, wanted).one()
         return count, oldest or self._now
 
-    def note(self, draft: Draft, needs: Needs) -> None:
+    def note(self, tx: Transaction, read_set: ReadSet) -> None:
         """Take in a change, so that the next in this transaction sees what it did."""
-        self._spending.note(draft)
-        self._alike.note(draft.record)
-        for id_ in draft.record.object_ids if self._holders else ():
-            if (held := self._holders.get((draft.record.destination, id_))) is not None:
-                held[draft.record.effect_id] = draft.record
-        for place, breaker in draft.breakers.items():
+        self._spending.note(tx)
+        self._alike.note(tx.record)
+        for id_ in tx.record.object_ids if self._claimants else ():
+            if (held := self._claimants.get((tx.record.destination, id_))) is not None:
+                held[tx.record.effect_id] = tx.record
+        for place, breaker in tx.breakers.items():
             before, self._breakers[place] = self._breakers.get(place, Breaker()), breaker
             self._moved.add(place[0])
             if isinstance(breaker.phase, Tripped) and not isinstance(before.phase, Tripped):
                 self.alarms.append(advice(*place, breaker))
             elif isinstance(before.phase, Tripped) and not isinstance(breaker.phase, Tripped):
                 self.alarms.append(f"sends to {' '.join(place).strip()} are no longer held")
-        if not any(marks.moved_by(entry.event) for entry in draft.entries):
+        if not any(watermarks.moved_by(entry.event) for entry in tx.entries):
             return
         name = self._known.name
-        self.marks[name] = max(self._now, math.nextafter(self._known.own.get(name, 0), math.inf))
-        if any(isinstance(entry.event, events.Claimed) for entry in draft.entries):
-            self.marks |= {it: 1 for it in marks.used(draft.record) if it not in self._known.own}
-            if capped := needs.capped:
+        self.watermarks[name] = max(
+            self._now, math.nextafter(self._known.own.get(name, 0), math.inf)
+        )
+        if any(isinstance(entry.event, events.Claimed) for entry in tx.entries):
+            self.watermarks |= {
+                it: 1 for it in watermarks.used(tx.record) if it not in self._known.own
+            }
+            if capped := read_set.capped:
                 count, oldest = self._sends[capped]
                 self._sends[capped] = (count + 1, oldest)
                 self._new_sends.append({"effect_type": capped, "at": self._now})
@@ -234,7 +247,9 @@ class Shared:
         self._spending.store()
         for destination in sorted(self._moved):
             breakers.store(connection, database, destination, self._breakers)
-        if rows := [{"name": name, "value": repr(at)} for name, at in sorted(self.marks.items())]:
+        if rows := [
+            {"name": name, "value": repr(at)} for name, at in sorted(self.watermarks.items())
+        ]:
             database.insert(connection, FactRow, rows, facts.REPLACING)
         if self._new_sends:
             database.insert(connection, SendRow, self._new_sends)
@@ -246,20 +261,20 @@ class Shared:
 
 
 def _asked(work: Sequence[Work]) -> Iterator[spending.Asked]:
-    for record, needs, payload in work:
-        subject = needs.intent.subject if needs.intent else record.subject
-        payload = payload or (needs.intent.payload if needs.intent else None)
-        if needs.route and payload:
-            yield needs.route.effect_type, subject, payload
+    for record, read_set, payload in work:
+        subject = read_set.intent.subject if read_set.intent else record.subject
+        payload = payload or (read_set.intent.payload if read_set.intent else None)
+        if read_set.route and payload:
+            yield read_set.route.effect_type, subject, payload
 
 
 def _names(work: Sequence[Work]) -> list[str]:
-    """The effects, grants and branches whose orders can bear on these changes."""
+    """The effects, grants and branches whose controls can bear on these changes."""
     names = {record.effect_id for record, *_ in work}
-    for record, needs, _ in work:
+    for record, read_set, _ in work:
         # An operator's change in this very batch may hand it over for the last two.
         callers = (
-            needs.caller,
+            read_set.caller,
             *record.accepted,
             getattr(record.owner, "caller", None),
             record.sender,

@@ -15,7 +15,7 @@ from onceward.core.model.identity import Subject
 from onceward.core.model.limits import EXACT
 from onceward.core.model.record import Record
 from onceward.core.protocol import budgets
-from onceward.core.protocol.draft import Draft, Spent
+from onceward.core.protocol.transaction import Spent, Transaction
 from onceward.ledger.database import Database
 from onceward.ledger.definitions import Definition
 from onceward.ledger.tables import BudgetRow, SpendRow
@@ -53,7 +53,7 @@ def keys_of(
     asked: Iterable[Asked],
 ) -> tuple[set[str], dict[str, str]]:
     """The budgets that a transaction must lock, and the true key for each `erased_key` in them."""
-    keys, erased = {key for record in records for key in record.round.budgets}, {}
+    keys, erased = {key for record in records for key in record.generation.budgets}, {}
     for declared, subject, payload in asked:
         due = [(it, values.loads(payload)) for it in declared.budgets]
         due += [(it.budget, it.fields(payload)) for it in kept.get(declared.name, ())]
@@ -140,12 +140,12 @@ class Spending:
             spend = Spend(known.amount, max(known.until, spend.until), spend.counts)
         self._set(key, reference, spend)
 
-    def note(self, draft: Draft) -> None:
-        record, new = draft.record, dict(draft.spends)
+    def note(self, tx: Transaction) -> None:
+        record, new = tx.record, dict(tx.spends)
         reference, kept = record.reference, self._kept.get(record.subject.effect_type, ())
-        if kept and any(isinstance(it.event, events.Claimed) for it in draft.entries):
+        if kept and any(isinstance(it.event, events.Claimed) for it in tx.entries):
             for each in kept:  # In a rolling deploy, this worker may not declare them all.
-                budget, fields = each.budget, each.fields(draft.payload() or "{}")
+                budget, fields = each.budget, each.fields(tx.payload() or "{}")
                 if (key := budget.key(record.subject, fields), reference) not in self.counted:
                     new.setdefault(key, (budget.takes(fields), self._now + each.per))
         known = {key: (it.amount, it.until) for key, it in self._rows[reference].items()}

@@ -9,7 +9,7 @@ from onceward import Effect
 from onceward.core.model.callers import Signature
 from onceward.core.model.effects import Route, type_of
 from onceward.core.protocol.adoption import Adoption, adopt
-from onceward.ledger import Ledger, Needs, schema
+from onceward.ledger import Ledger, ReadSet, schema
 from onceward.operations import runner
 from onceward.operations.files.effects import EffectRow
 
@@ -50,8 +50,8 @@ async def run(
             return Adoption.DIFFERS, row.doubt
         object_id = row.destination_id
         change = partial(adopt, route=route, intent=row.intent, found_as=object_id, by=by)
-        needs = Needs.of_objects(route.destination, [object_id], fields=False)
-        verdict, message = await ledger.apply(row.intent.subject.effect_id, change, needs)
+        read_set = ReadSet.of_objects(route.destination, [object_id], fields=False)
+        verdict, message = await ledger.apply(row.intent.subject.effect_id, change, read_set)
         # In a dry run the ledger has not seen the earlier rows.
         if verdict is Adoption.NEW and object_id and not by:
             first = first_line_of_id.setdefault(object_id, row.line)

@@ -16,7 +16,7 @@ from onceward.core.errors import (
 )
 from onceward.core.model.callers import Signature
 from onceward.core.model.record import Record
-from onceward.core.protocol.actions import Detail, Result, Verb, legal
+from onceward.core.protocol.operator_actions import ActionResult, Detail, Verb, legal
 from onceward.ledger import plans, search
 from onceward.ledger.plans import PlanRow, StepRow, StepStatus, StoredPlan
 from onceward.operations import runner
@@ -40,7 +40,10 @@ LEASE = 10.0
 """A run whose next step is this many seconds late shows as stopped."""
 
 _TRIED = (StepStatus.DONE, StepStatus.NEEDS_RESULT, StepStatus.REFUSED)
-_STATUS = {Result.TOO_LATE: StepStatus.REFUSED, Result.NEEDS_RESULT: StepStatus.NEEDS_RESULT}
+_STATUS = {
+    ActionResult.TOO_LATE: StepStatus.REFUSED,
+    ActionResult.NEEDS_RESULT: StepStatus.NEEDS_RESULT,
+}
 
 
 class UnknownPlan(OncewardError):
@@ -72,7 +75,7 @@ async def plan(
     """What a run would do. This changes nothing. `only` holds it to these ids and versions."""
     if verb not in VERBS:
         raise InvalidEffect("verb", f"must be one of {', '.join(VERBS)}")
-    wanted = replace(wanted, within=operator.holder)
+    wanted = replace(wanted, within=operator.principal)
     if only is None:
         found = await _all_matching(operator, wanted, verb)
     else:
@@ -120,7 +123,7 @@ async def _listed_and_matching(
 
 async def _records(operator: Operator, effect_ids: Sequence[str]) -> dict[str, Record]:
     found = await operator.ledger.read(search.records, effect_ids)
-    return {it.effect_id: it for it in found if operator.holder.reaches(it.subject)}
+    return {it.effect_id: it for it in found if operator.principal.reaches(it.subject)}
 
 
 async def why_gone(operator: Operator, plan: Plan) -> list[str]:
@@ -136,7 +139,7 @@ async def save(operator: Operator, plan: Plan, ticked: int = 0) -> StoredPlan:
     """`ticked` is how many rows of a page the plan was held to."""
     row = PlanRow(
         id=secrets.token_hex(16),
-        owner=operator.holder.name,
+        owner=operator.principal.name,
         verb=plan.verb.value,
         detached=plan.detached,
         matched=plan.matched,
@@ -153,14 +156,14 @@ async def save(operator: Operator, plan: Plan, ticked: int = 0) -> StoredPlan:
 async def load(operator: Operator, plan_id: str) -> StoredPlan:
     """Only whoever made a plan has it."""
     ledger = operator.ledger
-    if found := await ledger.read(plans.get, ledger.database, plan_id, operator.holder.name):
+    if found := await ledger.read(plans.get, ledger.database, plan_id, operator.principal.name):
         return found
     raise UnknownPlan("This dry run is no longer kept. Make it again. Nothing was done.")
 
 
 async def unfinished(operator: Operator) -> list[StoredPlan]:
     ledger = operator.ledger
-    return await ledger.read(plans.unfinished, ledger.database, operator.holder.name)
+    return await ledger.read(plans.unfinished, ledger.database, operator.principal.name)
 
 
 async def versions(operator: Operator, stored: StoredPlan) -> dict[str, int]:

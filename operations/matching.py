@@ -96,7 +96,7 @@ def _forms(record: Record) -> Iterator[tuple[str, str]]:
         reference = reference_of(record.effect_id, number)
         yield reference, reference
         yield record.stamp(reference), reference
-    if not record.round.sends:  # A restore that forgot the send forgot its form too.
+    if not record.generation.sends:  # A restore that forgot the send forgot its form too.
         for style in ("uuid", "hex:16"):
             yield stamp_of(record.reference, style), record.reference
 

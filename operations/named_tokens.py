@@ -4,15 +4,17 @@ from msgspec.structs import replace
 
 from onceward.core.errors import Forbidden, InvalidEffect
 from onceward.core.model.callers import Signature
-from onceward.core.model.holders import Holder, maker_of
 from onceward.core.model.identity import clean_name
+from onceward.core.model.principals import Principal, maker_of
 from onceward.ledger import tokens
 from onceward.operations.operator import Operator
 
 
-async def create(operator: Operator, wanted: Holder, life: float | None) -> tuple[str, Holder]:
+async def create(
+    operator: Operator, wanted: Principal, life: float | None
+) -> tuple[str, Principal]:
     """One that a named token makes is named after it, and can do no more than it."""
-    maker, wanted = operator.holder, wanted.checked()
+    maker, wanted = operator.principal, wanted.checked()
     if "/" in (wanted.name or ""):
         raise InvalidEffect("name", "can't hold a /")
     # Inherited types would pass for named ones, which are served without a bound field.
@@ -27,12 +29,12 @@ async def create(operator: Operator, wanted: Holder, life: float | None) -> tupl
     return await operator.ledger.run(tokens.create, wanted, life)
 
 
-async def list_all(operator: Operator) -> list[Holder]:
+async def list_all(operator: Operator) -> list[Principal]:
     return await operator.ledger.read(tokens.listed)
 
 
-async def revoke(operator: Operator, name: str, by: Signature) -> Holder:
-    name, maker = clean_name("name", name), operator.holder.name
+async def revoke(operator: Operator, name: str, by: Signature) -> Principal:
+    name, maker = clean_name("name", name), operator.principal.name
     if maker and maker_of(name) != maker:
         raise Forbidden("a named token can revoke only itself and those that it made")
     return await operator.ledger.run(tokens.revoke, name, by)

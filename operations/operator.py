@@ -13,36 +13,36 @@ from msgspec.structs import replace
 from temporalio.client import Client
 from temporalio.service import RPCError
 
-from onceward.activities import dispatch
 from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
 from onceward.core.errors import ActionRefused, ConfigError, Forbidden, InvalidEffect, WorkflowGone
 from onceward.core.model.callers import Caller, Signature, clean_branch
-from onceward.core.model.controls import Control, Order, Target
-from onceward.core.model.holders import ANYONE, Holder
+from onceward.core.model.controls import Control, ControlKind, Target
 from onceward.core.model.identity import CASELESS, clean_name, subject_by
 from onceward.core.model.lookalikes import mistyped
-from onceward.core.model.outcome import Outcome
+from onceward.core.model.outcomes import Outcome
+from onceward.core.model.principals import ANYONE, Principal
 from onceward.core.model.record import Record
-from onceward.core.protocol import actions, progress, turns
-from onceward.core.protocol.actions import Acted, Detail, Verb
-from onceward.core.protocol.draft import Draft, Standing
-from onceward.core.protocol.moves import current_outcome
+from onceward.core.protocol import operator_actions, progress, transitions
+from onceward.core.protocol.next_actions import current_outcome
 from onceward.core.protocol.objects import ObjectTaken
+from onceward.core.protocol.operator_actions import Acted, Detail, Verb
+from onceward.core.protocol.transaction import SharedState, Transaction
 from onceward.ledger import (
     Ledger,
-    Needs,
-    agenda,
+    ReadSet,
     breakers,
     controls,
     facts,
     history,
-    names,
     schema,
     search,
+    targets,
     tokens,
+    waiters,
 )
 from onceward.operations import results
+from onceward.worker import workflow_calls
 from onceward.worker.schedule import reconcile_now
 
 log = logging.getLogger("onceward.operator")
@@ -61,9 +61,9 @@ class ActionOptions(TypedDict, total=False):
     detached: bool
 
 
-def _leave(waiter: Caller, draft: Draft) -> bool:
-    turns.leave(draft, waiter.request_id)
-    return actions.gone_on(draft.record)
+def _leave(waiter: Caller, tx: Transaction) -> bool:
+    transitions.leave(tx, waiter.request_id)
+    return operator_actions.gone_on(tx.record)
 
 
 def _nearest(name: str, known: Iterable[str]) -> str:
@@ -84,50 +84,52 @@ class Operator:
     temporal: Callable[[], Awaitable[Client | None]]
     task_queue: str
     routes: Routes | None = None
-    holder: Holder = ANYONE
+    principal: Principal = ANYONE
     """What lies outside its limits does not exist for this operator."""
 
-    def acting_as(self, holder: Holder) -> "Operator":
-        return dataclasses.replace(self, holder=holder)
+    def acting_as(self, principal: Principal) -> "Operator":
+        return dataclasses.replace(self, principal=principal)
 
     async def require_live(self) -> None:
         """For work that goes on long after its token was shown."""
-        name, ledger = self.holder.name, self.ledger
+        name, ledger = self.principal.name, self.ledger
         if name and not await ledger.read(tokens.named, ledger.database, name):
             raise Forbidden(f"the token {name} has been revoked, or has expired")
 
     async def resolve(self, named: str) -> history.History:
-        return await self.ledger.read(history.resolve, named, self.holder)
+        return await self.ledger.read(history.resolve, named, self.principal)
 
     async def outcome(self, found: history.History) -> Outcome:
         """What a caller would be told. This takes no lock."""
-        orders = (
+        controls_in_force = (
             {}
             if found.record.proof
             else await self.ledger.read(controls.bearing, self.ledger.database)
         )
-        draft = Draft(found.record, await self.ledger.now(), Standing(orders), found.payloads)
+        tx = Transaction(
+            found.record, await self.ledger.now(), SharedState(controls_in_force), found.payloads
+        )
         return current_outcome(
-            draft, self.routes.get(found.record.subject.effect_type) if self.routes else None
+            tx, self.routes.get(found.record.subject.effect_type) if self.routes else None
         )
 
-    async def orders(self, limit: int = 1000) -> list[Control]:
+    async def controls_in_force(self, limit: int = 1000) -> list[Control]:
         """Those in force that this operator could have given."""
         found = await self.ledger.read(controls.in_force, limit)
         ids = [each.name for each in found if each.target is Target.EFFECT]
-        own = await self.ledger.read(search.among, search.Filter(within=self.holder), ids)
+        own = await self.ledger.read(search.among, search.Filter(within=self.principal), ids)
         return [
             each for each in found if self._commands(each.target, each.name) or each.name in own
         ]
 
     def _commands(self, target: Target, name: str) -> bool:
         """Whether all that such an order bears on is within the limits."""
-        holder = self.holder
-        if target is Target.SCOPE and not holder.types:
-            return holder.has_scope(name)
-        if target is Target.TYPE and not holder.scopes:
-            return holder.has_type(name)
-        return not holder.limited
+        principal = self.principal
+        if target is Target.SCOPE and not principal.types:
+            return principal.has_scope(name)
+        if target is Target.TYPE and not principal.scopes:
+            return principal.has_type(name)
+        return not principal.limited
 
     async def act(
         self,
@@ -147,8 +149,8 @@ class Operator:
             found_as = clean_name("destination_id", found_as)
         if verb is Verb.COMPENSATE:
             # The remedy comes first: a crash then leaves the finding open, never falsely closed.
-            actions.check(record, verb, version)
-            actions.findings_named(record, finding)
+            operator_actions.check(record, verb, version)
+            operator_actions.findings_named(record, finding)
             remedies = await self._accept_remedy(record, by, given["effect"])
         detail = Detail(
             found_as,
@@ -175,14 +177,14 @@ class Operator:
             detail = replace(detail, needs_result=wanted is not None)
         if verb.sends:
             await self.gone_on(record)
-        change = partial(actions.act, verb=verb, by=by, seen=version, detail=detail)
-        needs = Needs.of_objects(record.destination, [detail.destination_id])
+        change = partial(operator_actions.act, verb=verb, by=by, seen=version, detail=detail)
+        read_set = ReadSet.of_objects(record.destination, [detail.destination_id])
         try:
             acted = await self.ledger.apply(
-                record.effect_id, lambda draft: Acted(change(draft), draft.record), needs
+                record.effect_id, lambda tx: Acted(change(tx), tx.record), read_set
             )
         except ObjectTaken as taken:
-            why = taken if self.holder.reaches(taken.holder) else "Another effect has that id"
+            why = taken if self.principal.reaches(taken.claimant) else "Another effect has that id"
             raise ActionRefused(
                 f"{why}. One object can't be two effects. Nothing was done."
             ) from None
@@ -196,13 +198,13 @@ class Operator:
         waiter = record.waiter
         if waiter and waiter.activity and waiter.workflow_id and (client := await self.temporal()):
             with suppress(RPCError):  # Then only that workflow could send it.
-                if await dispatch.gone(client, [waiter.workflow_id], [waiter.activity]):
+                if await workflow_calls.gone(client, [waiter.workflow_id], [waiter.activity]):
                     return await self.ledger.apply(record.effect_id, partial(_leave, waiter))
-        return actions.gone_on(record)
+        return operator_actions.gone_on(record)
 
     async def other_effects(self, record: Record) -> str:
         """What else its workflow has asked for, such as a refund."""
-        wanted = search.Filter(workflow_id=record.workflow, within=self.holder)
+        wanted = search.Filter(workflow_id=record.workflow, within=self.principal)
         page = await self.ledger.read(search.find, wanted, limit=SHOWN)
         others = [
             f"{it.subject.effect_type} {', '.join(it.subject.identity.values())} "
@@ -221,14 +223,14 @@ class Operator:
         self, effect_type: str, scope: object, identity: Mapping[str, object], by: Signature
     ) -> Acted:
         """Cancel an effect that may not have been requested yet."""
-        self.holder.require(effect_type, scope)
+        self.principal.require(effect_type, scope)
         spelt = await self._identity_fields(effect_type)
         fields = [each.removesuffix(CASELESS) for each in spelt]
         if wrong := set(fields) ^ identity.keys():
             raise InvalidEffect(min(wrong), f"the identity of {effect_type} is {', '.join(fields)}")
         subject = subject_by(effect_type, scope, spelt, identity)
         acted = await self.ledger.apply(
-            subject.effect_id, lambda draft: Acted(actions.cancel(draft, subject, by), draft.record)
+            subject.effect_id, lambda tx: Acted(operator_actions.cancel(tx, subject, by), tx.record)
         )
         await self.notify([acted.record])
         return acted
@@ -236,41 +238,41 @@ class Operator:
     async def _accept_remedy(
         self, record: Record, by: Signature, new: Mapping[str, Any]
     ) -> list[Record]:
-        self.holder.require(new["type"], new["scope"])
+        self.principal.require(new["type"], new["scope"])
         intent = self._routes.intent(new["type"], new["scope"], new["fields"])
         if intent.subject.effect_id == record.effect_id:
             raise InvalidEffect("fields", "an effect can't compensate for itself")
         caller = by.asking(f"compensating-{record.effect_id[:32]}")
-        told = (await Engine(self.ledger, self._routes).accept(intent, caller)).outcome
-        [stands] = await self.ledger.read(search.records, [told.effect_id])
-        if not (told.receipt or (stands.accepted and not told.kind.final)):
-            raise ActionRefused(f"The compensating effect was not accepted. {told.message}")
+        outcome = (await Engine(self.ledger, self._routes).accept(intent, caller)).outcome
+        [stands] = await self.ledger.read(search.records, [outcome.effect_id])
+        if not (outcome.receipt or (stands.accepted and not outcome.kind.final)):
+            raise ActionRefused(f"The compensating effect was not accepted. {outcome.message}")
         return [stands]
 
     async def place(
-        self, order: Order, target: Target, name: str, by: Signature, *, unseen: bool = False
+        self, kind: ControlKind, target: Target, name: str, by: Signature, *, unseen: bool = False
     ) -> Control:
         name = await self._target_name(target, name)
         if target in (Target.TYPE, Target.SCOPE, Target.DESTINATION) and not unseen:
             await self._require_known(target, name)
-        control = await self.ledger.run(controls.place, order, target, name, by)
-        log.info(order.value, extra={"target": target, "target_name": name, "by": by.by})
-        if order is not Order.PAUSE:
+        control = await self.ledger.run(controls.place, kind, target, name, by)
+        log.info(kind.value, extra={"target": target, "target_name": name, "by": by.by})
+        if kind is not ControlKind.PAUSE:
             await self.wake([name] if target is Target.EFFECT else None)
         return control
 
-    async def lift(self, order: Order, target: Target, name: str, by: Signature) -> None:
+    async def lift(self, kind: ControlKind, target: Target, name: str, by: Signature) -> None:
         name = await self._target_name(target, name)
-        if not await self.ledger.run(controls.lift, order, target, name, by):
-            others = [str(each) for each in await self.orders() if each.order is order]
+        if not await self.ledger.run(controls.lift, kind, target, name, by):
+            others = [str(each) for each in await self.controls_in_force() if each.kind is kind]
             what = "everything" if target is Target.ALL else f"{target} {name}"
             listed = f" In force: {'; '.join(others[:SHOWN])}" * bool(others)
-            raise ActionRefused(f"No {order} is in force on {what}.{listed}")
-        log.info(f"{order} lifted", extra={"target": target, "target_name": name, "by": by.by})
+            raise ActionRefused(f"No {kind} is in force on {what}.{listed}")
+        log.info(f"{kind} lifted", extra={"target": target, "target_name": name, "by": by.by})
         await self.wake([name] if target is Target.EFFECT else None)
 
     async def close_breaker(self, destination: str, by: Signature) -> None:
-        self.holder.require_all()
+        self.principal.require_all()
         if not await self.ledger.run(breakers.close, clean_name("name", destination), by):
             raise ActionRefused(f"No breaker is open for {destination}.")
         log.info("breaker closed", extra={"destination": destination, "by": by.by})
@@ -283,11 +285,11 @@ class Operator:
         )
 
     async def wake(self, effect_ids: list[str] | None, *, reconcile: bool = False) -> None:
-        sleepers = await self.ledger.read(agenda.sleepers, effect_ids)
+        sleepers = await self.ledger.read(waiters.sleepers, effect_ids)
         if not (sleepers or reconcile) or (client := await self.temporal()) is None:
             return
         try:
-            await dispatch.wake(client, self.ledger, sleepers)
+            await workflow_calls.wake(client, self.ledger, sleepers)
             if reconcile:  # It gives a workflow to whatever has none, and makes a wanted probe.
                 await reconcile_now(client, self.task_queue)
         except RPCError as error:
@@ -296,7 +298,7 @@ class Operator:
     async def _target_name(self, target: Target, name: str) -> str:
         stored = clean_name("name", name) if target in (Target.SCOPE, Target.TYPE) else name
         if target is not Target.EFFECT and not self._commands(target, stored):
-            self.holder.require_all()
+            self.principal.require_all()
         if target is Target.ALL:
             if name.strip():
                 raise InvalidEffect(
@@ -305,7 +307,7 @@ class Operator:
             return ""
         name = clean_branch(name) if target is Target.BRANCH else clean_name("name", name)
         if target is Target.EFFECT:
-            unseen = len(name) == 64 and not self.holder.limited and search.id_prefix(name)
+            unseen = len(name) == 64 and not self.principal.limited and search.id_prefix(name)
             return unseen or (await self.resolve(name)).record.effect_id
         return name
 
@@ -313,9 +315,9 @@ class Operator:
         """An order on a misspelt name would stop nothing."""
         routes = self.routes or Routes({})
         declared = {Target.TYPE: routes.names, Target.DESTINATION: list(routes.destinations)}
-        if name in declared.get(target, ()) or await self.ledger.read(names.known, target, name):
+        if name in declared.get(target, ()) or await self.ledger.read(targets.known, target, name):
             return
-        known = {*declared.get(target, ()), *await self.ledger.read(names.some, target)}
+        known = {*declared.get(target, ()), *await self.ledger.read(targets.some, target)}
         if "*" in name:
             raise InvalidEffect(
                 "name", "an order takes no wildcard; give one name, or none for all"
@@ -333,7 +335,7 @@ class Operator:
     async def _identity_fields(self, effect_type: str) -> tuple[str, ...]:
         known = await self.ledger.read(schema.identities)
         if effect_type not in known:
-            own = ", ".join(filter(self.holder.has_type, known))
+            own = ", ".join(filter(self.principal.has_type, known))
             raise InvalidEffect("type", f"is not in the ledger (known: {own})")
         return known[effect_type]
 

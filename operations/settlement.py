@@ -9,7 +9,7 @@ from onceward.core.model.callers import Signature
 from onceward.core.model.record import Record
 from onceward.core.model.states import IN_DOUBT, State
 from onceward.core.protocol import objects
-from onceward.core.protocol.actions import Detail, Verb, legal
+from onceward.core.protocol.operator_actions import Detail, Verb, legal
 from onceward.ledger import search
 from onceward.operations import matching, runner
 from onceward.operations.files.reader import Problems
@@ -86,7 +86,7 @@ async def _plan(
     used = await ledger.read(search.count, search.Filter(destination=destination), 1)
     if not (used and destination.strip()):
         raise InvalidEffect("destination", f"the ledger has no effect for {destination!r}")
-    known_by_id = await ledger.read(search.holders, destination, _ids(rows))
+    known_by_id = await ledger.read(search.claimants, destination, _ids(rows))
     matches = await matching.match(ledger, destination, rows, known_by_id)
     ours = {row.line: row for match in matches.values() for row in match.rows}
     _require_readable([*ours.values()])

@@ -12,9 +12,9 @@ from onceward import ConfigError, LedgerUnavailable, OutcomeKind
 from onceward.core.model.callers import Caller
 from onceward.core.model.controls import Target
 from onceward.core.model.lookalikes import mistyped
-from onceward.core.model.outcome import Outcome, flat, unreachable
+from onceward.core.model.outcomes import Outcome, flat, unreachable
 from onceward.core.protocol.admit import differing
-from onceward.ledger import Ledger, names, search
+from onceward.ledger import Ledger, search, targets
 from onceward.operations import runner
 from onceward.operations.export import csv_text
 from onceward.operations.files.effects import EffectRow
@@ -81,7 +81,7 @@ class Submission:
 async def check_scope(ledger: Ledger, rows: list[EffectRow]) -> None:
     """Under a misspelt scope, a file that has been paid would be paid again."""
     scope = rows[0].intent.subject.scope
-    if await ledger.read(names.known, Target.SCOPE, scope):
+    if await ledger.read(targets.known, Target.SCOPE, scope):
         return
     for row in rows[:: math.ceil(len(rows) / SAMPLE)]:
         subject = row.intent.subject

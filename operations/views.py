@@ -9,9 +9,9 @@ from onceward.core import values
 from onceward.core.model import timeline
 from onceward.core.model.controls import Control
 from onceward.core.model.events import Entry
-from onceward.core.model.holders import Holder
+from onceward.core.model.principals import Principal
 from onceward.core.model.record import Record
-from onceward.core.protocol.actions import Acted, legal
+from onceward.core.protocol.operator_actions import Acted, legal
 from onceward.ledger.history import History
 from onceward.ledger.search import Page
 
@@ -73,16 +73,16 @@ def event(entry: Entry) -> dict[str, Any]:
     }
 
 
-def control(order: Control | None) -> dict[str, Any]:
-    if order is None:
+def control(control: Control | None) -> dict[str, Any]:
+    if control is None:
         return {"message": "Lifted."}
     return {
-        "order": order.order,
-        "target": order.target,
-        "name": order.name,
-        "by": order.signature.by,
-        "reason": order.signature.reason,
-        "at": moment(order.at),
+        "order": control.kind,
+        "target": control.target,
+        "name": control.name,
+        "by": control.signature.by,
+        "reason": control.signature.reason,
+        "at": moment(control.at),
     }
 
 
@@ -95,10 +95,10 @@ def acted(done: Acted) -> dict[str, Any]:
     return {"result": done.result, "message": done.result.message, **summary(done.record)}
 
 
-def token(holder: Holder) -> dict[str, Any]:
-    expiry = holder.expires_at and moment(holder.expires_at)
+def token(principal: Principal) -> dict[str, Any]:
+    expiry = principal.expires_at and moment(principal.expires_at)
     return {
-        **msgspec.structs.asdict(holder),
-        "made_at": moment(holder.made_at),
+        **msgspec.structs.asdict(principal),
+        "made_at": moment(principal.made_at),
         "expires_at": expiry,
     }

@@ -10,7 +10,7 @@ _HOMES = {
     "core.model.effects": "Caseless Effect Exact Identity Wording effect_id",
     "core.model.declaration": "Progress",
     "core.model.limits": "Approval Budget RateCap",
-    "core.model.outcome": "Outcome Receipt",
+    "core.model.outcomes": "Outcome Receipt",
     "core.model.states": "OutcomeKind State",
     "destinations.base": "Destination Outbound current",
     "destinations.forge": "GiteaComments GiteaIssues GitHubComments GitHubIssues",

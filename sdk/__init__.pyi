@@ -25,8 +25,8 @@ from onceward.core.model.effects import effect_id as effect_id
 from onceward.core.model.limits import Approval as Approval
 from onceward.core.model.limits import Budget as Budget
 from onceward.core.model.limits import RateCap as RateCap
-from onceward.core.model.outcome import Outcome as Outcome
-from onceward.core.model.outcome import Receipt as Receipt
+from onceward.core.model.outcomes import Outcome as Outcome
+from onceward.core.model.outcomes import Receipt as Receipt
 from onceward.core.model.states import OutcomeKind as OutcomeKind
 from onceward.core.model.states import State as State
 from onceward.destinations.base import Destination as Destination

@@ -17,7 +17,7 @@ from onceward.core import values
 from onceward.core.errors import ConfigError, InvalidEffect, OncewardError, within
 from onceward.core.model.callers import CallerOptions
 from onceward.core.model.effects import Effect, payload_of, type_of
-from onceward.core.model.outcome import Outcome
+from onceward.core.model.outcomes import Outcome
 from onceward.core.model.states import FindingKind, Hold, OutcomeKind, Stage, State
 from onceward.destinations.tls import trusting
 

@@ -6,11 +6,11 @@ from typing import Any, Protocol, Unpack, overload
 
 from onceward.core.errors import InvalidEffect
 from onceward.core.messages import Request
-from onceward.core.model import outcome
+from onceward.core.model import outcomes
 from onceward.core.model.callers import CallerOptions, caller_of
 from onceward.core.model.effects import Effect, intent_of
 from onceward.core.protocol.admit import differing
-from onceward.ledger import inbox
+from onceward.ledger import outbox
 from onceward.workflows.errors import EffectConflict
 
 
@@ -29,7 +29,7 @@ def accept(
 ) -> Awaitable[str]: ...
 @overload
 def accept(
-    connection: inbox.Transaction, effect: Effect, *, scope: str, **options: Unpack[_Options]
+    connection: outbox.AppTransaction, effect: Effect, *, scope: str, **options: Unpack[_Options]
 ) -> str: ...
 def accept(connection: Any, effect: Effect, *, scope: str, **options: Unpack[_Options]) -> Any:
     """Accept an effect in your SQLAlchemy transaction on the ledger's database. Returns its id.
@@ -42,13 +42,13 @@ def accept(connection: Any, effect: Effect, *, scope: str, **options: Unpack[_Op
         raise InvalidEffect("effect", f"must be an Effect, not {type(effect).__name__}")
     if hasattr(connection, "run_sync"):
         return connection.run_sync(accept, effect, scope=scope, **options)
-    intent, schema = intent_of(effect, scope), inbox.schema_of(connection, options.get("schema"))
+    intent, schema = intent_of(effect, scope), outbox.schema_of(connection, options.get("schema"))
     subject, caller = intent.subject, caller_of(uuid.uuid4().hex, options)
-    if (record := inbox.bound(connection, intent, schema)) and (
+    if (record := outbox.bound(connection, intent, schema)) and (
         fields := differing(record, intent)
     ):
-        raise EffectConflict(outcome.conflict(record, fields))
-    inbox.put(
+        raise EffectConflict(outcomes.conflict(record, fields))
+    outbox.put(
         connection, Request(subject.effect_type, subject.scope, intent.payload, caller), schema
     )
     return subject.effect_id

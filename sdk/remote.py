@@ -11,12 +11,12 @@ from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
-from onceward.activities import dispatch
 from onceward.core import messages
 from onceward.core.errors import InvalidEffect
 from onceward.core.messages import Inquiry, Request, Single, outcomes_of, pack
 from onceward.core.model.effects import Effect, effect_id
-from onceward.core.model.outcome import Outcome
+from onceward.core.model.outcomes import Outcome
+from onceward.worker import workflow_calls
 from onceward.workflows.perform import Options, request_of
 
 
@@ -68,8 +68,8 @@ async def inquire(client: Client, inquiry: Inquiry, task_queue: str | None) -> O
 async def _served(client: Client, task_queue: str | None) -> str:
     queue = task_queue or messages.DEFAULT_TASK_QUEUE
     with suppress(RPCError):  # Its workers may be versioned, or run only activities.
-        found = await dispatch.pollers(client, queue, TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW)
+        found = await workflow_calls.pollers(client, queue, TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW)
         versioned = WorkerVersioningMode.WORKER_VERSIONING_MODE_VERSIONED
         if all(each.deployment_options.worker_versioning_mode == versioned for each in found):
-            return messages.beside(queue)
+            return messages.system_queue(queue)
     return queue

@@ -22,7 +22,7 @@ from onceward.core.model.answers import (
     Match,
     Ok,
     Present,
-    Sighting,
+    ProbeResult,
 )
 from onceward.core.model.declaration import spell
 from onceward.core.model.effects import Effect, Role, intent_of, type_of
@@ -105,7 +105,7 @@ class Trial:
         sending.cancel()
         return await sending
 
-    async def probe(self, destination_id: str | None = None) -> Sighting:
+    async def probe(self, destination_id: str | None = None) -> ProbeResult:
         outbound = self._within(self._declared.probe_timeout)
         asked = dataclasses.replace(outbound, destination_id=destination_id)
         return await calls.probe(self._destination, [asked])
@@ -126,13 +126,13 @@ class Trial:
         detail = f"{ledger.database.label} checks the probe on {self.reference}; keep that object"
         return Observation("witness", Grade.NOTE, detail)
 
-    async def poll(self, patience: float, copies: int = 1) -> tuple[Sighting, float]:
-        """Probe until so many objects show. Returns the last sighting, and when it began."""
+    async def poll(self, patience: float, copies: int = 1) -> tuple[ProbeResult, float]:
+        """Probe until so many objects show. Returns the last result, and when it began."""
         start, pause = time.monotonic(), 0.05
         while True:
-            waited, sighting = time.monotonic() - start, await self.probe()
-            if _count(sighting) >= copies or waited >= patience:
-                return sighting, waited
+            waited, probe_result = time.monotonic() - start, await self.probe()
+            if _count(probe_result) >= copies or waited >= patience:
+                return probe_result, waited
             pause = min(pause * 2, 5)
             await asyncio.sleep(min(pause, patience - waited))
 
@@ -183,8 +183,10 @@ async def verify(
     if declared.probes:
         # Asked once there is something to mistake for it.
         unsent = Trial(destination, _another(samples[0]), scope)
-        sighting = await unsent.probe()
-        absent = observed("unknown reference", isinstance(sighting, Absent), _describe(sighting))
+        probe_result = await unsent.probe()
+        absent = observed(
+            "unknown reference", isinstance(probe_result, Absent), _describe(probe_result)
+        )
         found.append(unsent.explained(absent))
     else:
         found.append(Observation("probe", Grade.NOTE, "none is declared"))
@@ -212,10 +214,12 @@ async def _check_probe(
     destination: Destination, trial: Trial, answer: Ok, patience: float
 ) -> Observation:
     bound = destination.declaration.settle_within
-    sighting, waited = await trial.poll(patience)
-    if not (ids := [match.id for match in _matches(sighting)]):
+    probe_result, waited = await trial.poll(patience)
+    if not (ids := [match.id for match in _matches(probe_result)]):
         advice = "Check that the reference is stored, and the probe's URL and fields."
-        return observed("probe", False, f"after {spell(waited)} it {_describe(sighting)}. {advice}")
+        return observed(
+            "probe", False, f"after {spell(waited)} it {_describe(probe_result)}. {advice}"
+        )
     if len(ids) > 1:
         return observed("probe", False, f"one send shows as {len(ids)} objects; is it retried?")
     if None not in (answer.id, ids[0]) and ids != [answer.id] and not trial.has_field_value(ids[0]):
@@ -240,9 +244,12 @@ async def _check_key(
     elif isinstance(again, Ok):
         seen = "the replies have no id, so a second object can't be ruled out"
     if isinstance(again, Ok) and declared.probes and (honoured or not (first.id and again.id)):
-        sighting, _ = await trial.poll(min(patience, 1) if honoured else patience, copies=2)
-        if _count(sighting) or not honoured:  # A broken probe says nothing against equal ids.
-            honoured, seen = _count(sighting) == 1, f"after a repeat it {_describe(sighting)}"
+        probe_result, _ = await trial.poll(min(patience, 1) if honoured else patience, copies=2)
+        if _count(probe_result) or not honoured:  # A broken probe says nothing against equal ids.
+            honoured, seen = (
+                _count(probe_result) == 1,
+                f"after a repeat it {_describe(probe_result)}",
+            )
     verdict = f"{'honoured' if honoured else 'not honoured'}: {seen}"
     if declared.key_window is None:
         return Observation("key", Grade.NOTE, f"{verdict}; none is declared")
@@ -251,18 +258,20 @@ async def _check_key(
     return observed("key", honoured, verdict)
 
 
-def _matches(sighting: Sighting) -> list[Match]:
-    found = sighting.matches if isinstance(sighting, Present) else ()
+def _matches(probe_result: ProbeResult) -> list[Match]:
+    found = probe_result.matches if isinstance(probe_result, Present) else ()
     return [match for match in found if match.flaw is not Flaw.IGNORED]
 
 
-def _count(sighting: Sighting) -> int:
-    return len(_matches(sighting))
+def _count(probe_result: ProbeResult) -> int:
+    return len(_matches(probe_result))
 
 
-def _describe(sighting: Sighting) -> str:
-    if isinstance(sighting, Indeterminate):
-        return f"reads as indeterminate: {sighting.reason}"
+def _describe(probe_result: ProbeResult) -> str:
+    if isinstance(probe_result, Indeterminate):
+        return f"reads as indeterminate: {probe_result.reason}"
     return (
-        f"reads as present, {_count(sighting)} time(s)" if _count(sighting) else "reads as absent"
+        f"reads as present, {_count(probe_result)} time(s)"
+        if _count(probe_result)
+        else "reads as absent"
     )

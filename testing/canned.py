@@ -13,7 +13,7 @@ from onceward.core import messages, values
 from onceward.core.messages import Message, Request, reply_of, unpack
 from onceward.core.model.effects import intent_of, type_of
 from onceward.core.model.identity import reference_of
-from onceward.core.model.outcome import unreachable
+from onceward.core.model.outcomes import unreachable
 from onceward.worker.plugin import pass_through
 
 Canned = OutcomeKind | str | Receipt
@@ -36,11 +36,13 @@ class CannedOutcomes(SimplePlugin):
     ) -> None:
         self.effects: list[Any] = []
         """Every effect that was asked for, in order."""
-        self._outcomes = {type_of(model).name: (model, told) for model, told in outcomes.items()}
+        self._outcomes = {
+            type_of(model).name: (model, outcome) for model, outcome in outcomes.items()
+        }
         self._given: dict[str, Outcome] = {}
-        for told in outcomes.values():
-            if not callable(told):
-                for each in [told] if isinstance(told, str | Receipt) else told or [""]:
+        for outcome in outcomes.values():
+            if not callable(outcome):
+                for each in [outcome] if isinstance(outcome, str | Receipt) else outcome or [""]:
                     _kind(each)
         super().__init__(
             "onceward.CannedOutcomes",
@@ -71,17 +73,17 @@ class CannedOutcomes(SimplePlugin):
     @activity.defn(name=messages.WITHDRAW)
     async def _withdraw(self, message: Message) -> Message:
         _, effect_id = self._read(unpack(message, messages.Perform).requests[0])
-        told = self._given.get(effect_id)
-        if told is None or told.kind is OutcomeKind.PENDING:
-            told = self._given[effect_id] = Outcome(
+        outcome = self._given.get(effect_id)
+        if outcome is None or outcome.kind is OutcomeKind.PENDING:
+            outcome = self._given[effect_id] = Outcome(
                 effect_id, OutcomeKind.DENIED, State.CANCELLED, "Withdrawn."
             )
-        return reply_of([told])
+        return reply_of([outcome])
 
     @activity.defn(name=messages.STATUS)
     async def _status(self, message: Message) -> Message:
-        told = self._given.get(unpack(message, messages.Inquiry).effect_id)
-        return reply_of([told] if told else [])
+        outcome = self._given.get(unpack(message, messages.Inquiry).effect_id)
+        return reply_of([outcome] if outcome else [])
 
     def _read(self, request: Request) -> tuple[Effect, str]:
         if request.effect_type not in self._outcomes:
@@ -97,15 +99,17 @@ class CannedOutcomes(SimplePlugin):
         if (earlier := self._given.get(effect_id)) and earlier.state is State.CANCELLED:
             self.effects.append(effect)
             return earlier
-        told = self._outcomes[request.effect_type][1]
-        if callable(told):
-            told = told(effect)
-        elif not isinstance(told, str | Receipt):
-            told = told[min(sum(type(it) is type(effect) for it in self.effects), len(told) - 1)]
+        answer = self._outcomes[request.effect_type][1]
+        if callable(answer):
+            answer = answer(effect)
+        elif not isinstance(answer, str | Receipt):
+            answer = answer[
+                min(sum(type(it) is type(effect) for it in self.effects), len(answer) - 1)
+            ]
         self.effects.append(effect)
-        kind, name = _kind(told), f"canned_{len(self.effects)}"
-        if isinstance(told, Receipt):
-            receipt = told
+        kind, name = _kind(answer), f"canned_{len(self.effects)}"
+        if isinstance(answer, Receipt):
+            receipt = answer
         else:
             receipt = Receipt(
                 effect_id, reference_of(effect_id), name, {"id": name}, kind == "duplicate"
@@ -117,9 +121,9 @@ class CannedOutcomes(SimplePlugin):
         return outcome
 
 
-def _kind(told: object) -> OutcomeKind:
-    if isinstance(told, Receipt):
-        return OutcomeKind.DUPLICATE if told.duplicate else OutcomeKind.COMMITTED
-    if told not in list(OutcomeKind):
-        raise ConfigError(f"{told!r} is not a Receipt, or one of {', '.join(OutcomeKind)}")
-    return OutcomeKind(str(told))
+def _kind(outcome: object) -> OutcomeKind:
+    if isinstance(outcome, Receipt):
+        return OutcomeKind.DUPLICATE if outcome.duplicate else OutcomeKind.COMMITTED
+    if outcome not in list(OutcomeKind):
+        raise ConfigError(f"{outcome!r} is not a Receipt, or one of {', '.join(OutcomeKind)}")
+    return OutcomeKind(str(outcome))

@@ -4,9 +4,9 @@ from enum import Enum
 from typing import Any, Unpack
 
 from onceward import Absent, Ambiguous, Indeterminate, Match, NotSent, Ok, Rejected
-from onceward.core.model.answers import Answer, Sighting
+from onceward.core.model.answers import Answer, ProbeResult
 from onceward.core.model.declaration import DestinationOptions
-from onceward.destinations.base import Destination, Outbound, sighting_of
+from onceward.destinations.base import Destination, Outbound, probe_result_of
 
 
 class Cue(Enum):
@@ -69,10 +69,10 @@ class MemoryDestination(Destination):
                 return Ok(made.id, made.result)
         return Ambiguous("no reply, on cue")
 
-    async def probe(self, outbound: Outbound) -> Sighting:
+    async def probe(self, outbound: Outbound) -> ProbeResult:
         if cue := self._next(for_probe=True):
             return Absent() if cue is Cue.STALE_PROBE else Indeterminate("failed on cue")
-        return sighting_of(self._under(outbound))
+        return probe_result_of(self._under(outbound))
 
     def _under(self, outbound: Outbound) -> list[Match]:
         made = enumerate(self._made, 1)

@@ -9,7 +9,7 @@ from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
 from onceward.activities.waiting import Step, wait
 from onceward.core.model.states import State
-from onceward.core.protocol.moves import Told
+from onceward.core.protocol.next_actions import Result
 from onceward.guarded.destination import CALL
 from onceward.ledger import Ledger
 from onceward.ledger.database import SQLite
@@ -24,25 +24,25 @@ class SkippingEngine(Engine):
         clocked = SQLite(ledger.database.engine.url, lambda: time.time() + self._skipped)
         super().__init__(Ledger(clocked), routes)
 
-    async def perform(self, *args: Any, **options: Any) -> Told:
+    async def perform(self, *args: Any, **options: Any) -> Result:
         return await self._skipping(partial(super().perform, *args, **options))
 
-    async def resume(self, *args: Any, **options: Any) -> Told:
+    async def resume(self, *args: Any, **options: Any) -> Result:
         return await self._skipping(partial(super().resume, *args, **options))
 
-    async def withdraw(self, *args: Any) -> Told:
+    async def withdraw(self, *args: Any) -> Result:
         return await self._skipping(partial(super().withdraw, *args))
 
-    async def _skipping(self, step: Step) -> Told:
+    async def _skipping(self, step: Step) -> Result:
         jumps = itertools.count(1)
 
-        async def jump(told: Told) -> bool:
-            outcome = told.outcome
+        async def jump(result: Result) -> bool:
+            outcome = result.outcome
             # A jump would end the claim of any send that is under way.
             busy = outcome.state is State.DISPATCHED or not all(it.done() for it in self._in_flight)
-            if busy or not told.delay or (outcome.hold and outcome.hold.needs_person):
+            if busy or not result.delay or (outcome.hold and outcome.hold.needs_person):
                 return False
-            self._skipped += told.delay
+            self._skipped += result.delay
             if (call := CALL.get()) and call.error and outcome.state is State.PERSISTED:
                 return False  # An exception in `not_sent` is for the activity's own retry policy.
             return next(jumps) < _MOST_JUMPS

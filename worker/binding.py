@@ -12,12 +12,12 @@ from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.client import Client, WorkflowExecutionStatus
 from temporalio.service import RPCError
 
-from onceward.activities import dispatch
 from onceward.core import messages
 from onceward.core.errors import ConfigError, SendsHeld, WrongLedger
 from onceward.core.model.callers import Signature
-from onceward.core.model.controls import Order, Target
+from onceward.core.model.controls import ControlKind, Target
 from onceward.ledger import Ledger, controls, facts, search
+from onceward.worker import workflow_calls
 from onceward.worker.temporal_store import Log, TemporalStore
 
 RECHECK_EVERY = 30.0
@@ -41,7 +41,7 @@ class Binding:
 
     def __init__(self, ledger: Ledger, client: Callable[[], Client], task_queue: str) -> None:
         self._ledger, self._client, self._store = ledger, client, TemporalStore(client)
-        self._queue = task_queue.removesuffix(messages.BESIDE)
+        self._queue = task_queue.removesuffix(messages.SYSTEM_QUEUE_SUFFIX)
         self._name = f"onceward-ledger-{self._queue}"
         self._bound, self._check_at, self._turn = False, 0.0, asyncio.Lock()
 
@@ -122,7 +122,7 @@ class Binding:
             )
         found = await self._store.read(self._name, LedgerName)
         # First, since this ledger lacks the other's sends just as a restored one would.
-        await self._ledger.run(controls.place, Order.RESTORE, Target.ALL, "", by)
+        await self._ledger.run(controls.place, ControlKind.RESTORE, Target.ALL, "", by)
         await self._store.replace(self._name, found, to_builtins(await self.ours()))
         return found.entries[0] if found.entries else _UNKNOWN
 
@@ -130,9 +130,11 @@ class Binding:
         """Temporal lists a worker for some minutes after it has gone."""
         ours, kind = await self.ours(), TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY
         try:
-            found = await dispatch.pollers(self._client(), messages.beside(self._queue), kind)
+            found = await workflow_calls.pollers(
+                self._client(), messages.system_queue(self._queue), kind
+            )
         except RPCError as error:
-            if error.status not in dispatch.REFUSED:
+            if error.status not in workflow_calls.REFUSED:
                 raise
             return False
         return any(_SIGN in it.identity and not it.identity.endswith(ours.id) for it in found)
@@ -141,7 +143,7 @@ class Binding:
         ping = await self._client().start_workflow(
             messages.WHICH_WORKFLOW,
             id=f"onceward-which-{uuid.uuid4().hex}",
-            task_queue=messages.beside(self._queue),
+            task_queue=messages.system_queue(self._queue),
             execution_timeout=ANSWER_WITHIN,
         )
         # Not by its result, which the workers' codec may have encoded.

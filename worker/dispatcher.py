@@ -12,7 +12,6 @@ from contextlib import suppress
 
 from temporalio.client import Client
 
-from onceward.activities import dispatch
 from onceward.activities.engine import Engine
 from onceward.core.errors import LedgerUnavailable
 from onceward.core.messages import CHUNK, Ticket
@@ -20,10 +19,11 @@ from onceward.core.model.callers import Caller
 from onceward.core.model.effects import Intent
 from onceward.core.model.record import Record
 from onceward.core.model.states import Hold
-from onceward.core.protocol.moves import Told
+from onceward.core.protocol.next_actions import Result
 from onceward.core.rules import rule
-from onceward.ledger import agenda
+from onceward.ledger import waiters
 from onceward.ledger.batch import RECONCILER_GRACE_HELD
+from onceward.worker import workflow_calls
 
 log = logging.getLogger("onceward.dispatch")
 
@@ -43,18 +43,18 @@ class Dispatcher:
         self._held: list[Ticket] = []
         self._queued = asyncio.Event()
 
-    async def accept(self, intent: Intent, caller: Caller) -> Told:
+    async def accept(self, intent: Intent, caller: Caller) -> Result:
         """Record a request durably, and queue it for a driver if it needs one."""
-        told = await self.engine.accept(intent, caller)
-        if told.needs_driver:
+        result = await self.engine.accept(intent, caller)
+        if result.needs_driver:
             ticket = Ticket(intent.subject.effect_id, intent.subject.effect_type)
-            if told.outcome.hold is not Hold.BREAKER:
+            if result.outcome.hold is not Hold.BREAKER:
                 self._enqueue([ticket])
             else:
                 if not self._held:
                     asyncio.get_running_loop().call_later(GATHER_HELD, self._enqueue_held)
                 self._held.append(ticket)
-        return told
+        return result
 
     @rule("what the service owns has a driver")
     async def restart(self, accepted: Sequence[Record]) -> None:
@@ -62,12 +62,14 @@ class Dispatcher:
         if not accepted:
             return
         ledger, errors = self.engine.ledger, list[Exception]()
-        waiters = await ledger.read(agenda.workflows_of, [it.effect_id for it in accepted])
-        drivers = {it for each in waiters.values() for it in each if it.endswith(dispatch.ACCEPTED)}
-        if gone := await dispatch.gone(self._connected(), drivers, errors=errors):
-            await ledger.run(agenda.dismiss, list(gone))
+        waiting = await ledger.read(waiters.workflows_of, [it.effect_id for it in accepted])
+        drivers = {
+            it for each in waiting.values() for it in each if it.endswith(workflow_calls.ACCEPTED)
+        }
+        if gone := await workflow_calls.gone(self._connected(), drivers, errors=errors):
+            await ledger.run(waiters.remove_waiters, list(gone))
         live = drivers - gone
-        if lost := [it for it in accepted if live.isdisjoint(waiters[it.effect_id])]:
+        if lost := [it for it in accepted if live.isdisjoint(waiting[it.effect_id])]:
             log.info("restarting accepted effects", extra={"count": len(lost)})
             self._enqueue([Ticket(it.effect_id, it.subject.effect_type) for it in lost])
             await self.flush()
@@ -103,7 +105,9 @@ class Dispatcher:
         tickets = [self._queue.popleft() for _ in range(min(len(self._queue), CHUNK))]
         try:
             with suppress(LedgerUnavailable):  # It runs; only the note of that is missing.
-                await dispatch.start_accepted(client, self.engine.ledger, self._task_queue, tickets)
+                await workflow_calls.start_accepted(
+                    client, self.engine.ledger, self._task_queue, tickets
+                )
         except Exception:
             self._queue.extend(tickets)  # Last, in case one of them is the cause.
             raise

@@ -12,7 +12,7 @@ from onceward.worker.binding import Binding
 _NEWEST = 200
 
 
-class Failures:
+class FailureLookup:
     def __init__(self, ledger: Ledger, known: Collection[tuple[str, str]]) -> None:
         self._ledger, self._known = ledger, known
 

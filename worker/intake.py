@@ -10,9 +10,9 @@ from onceward.core.errors import LedgerUnavailable
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import Intent
 from onceward.core.model.events import Entry
-from onceward.core.model.outcome import Outcome, unreachable
+from onceward.core.model.outcomes import Outcome, unreachable
 from onceward.core.model.record import Record
-from onceward.core.protocol.moves import Told
+from onceward.core.protocol.next_actions import Result
 from onceward.ledger import search
 from onceward.worker.dispatcher import Dispatcher
 from onceward.worker.supervisor import Job
@@ -43,21 +43,23 @@ class Intake:
         clock, effect_id = asyncio.get_running_loop().time, intent.subject.effect_id
         give_up_at, accepted = clock() + wait, False
 
-        async def step() -> Told:
+        async def step() -> Result:
             nonlocal accepted
             try:
-                told = await self._dispatcher.accept(intent, caller)
+                result = await self._dispatcher.accept(intent, caller)
             except LedgerUnavailable:
                 if not accepted:
                     raise
-                return Told(unreachable(effect_id), 1)  # Another process may have sent it since.
+                return Result(unreachable(effect_id), 1)  # Another process may have sent it since.
             accepted = True
-            return told
+            return result
 
-        async def pause(told: Told) -> bool:
+        async def pause(result: Result) -> bool:
             if (left := give_up_at - clock()) <= 0 or self._closing:
                 return False
-            await self._until(effect_id, lambda it: not it.accepted, min(left, told.delay or left))
+            await self._until(
+                effect_id, lambda it: not it.accepted, min(left, result.delay or left)
+            )
             return True
 
         return (await waiting.wait(step, pause)).outcome

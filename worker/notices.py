@@ -8,7 +8,7 @@ from onceward.activities.engine import Engine
 from onceward.core.model.answers import Match
 from onceward.core.model.record import Record
 from onceward.core.protocol import evidence, progress
-from onceward.ledger import Needs, search
+from onceward.ledger import ReadSet, search
 from onceward.ledger.search import Filter
 
 
@@ -26,7 +26,7 @@ async def record(
         ):
             match = replace(said or Match(), reference=reference)
             change = partial(evidence.record_notice, route=route, match=match)
-            needs = Needs.of_objects(route.destination, [match.id])
-            if await engine.ledger.apply(found.effect_id, change, needs):
+            read_set = ReadSet.of_objects(route.destination, [match.id])
+            if await engine.ledger.apply(found.effect_id, change, read_set):
                 return found
     return None

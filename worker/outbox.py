@@ -9,7 +9,7 @@ import msgspec
 from onceward.core.errors import InvalidEffect
 from onceward.core.messages import CHUNK, Request
 from onceward.core.model.states import OutcomeKind
-from onceward.ledger import inbox
+from onceward.ledger import outbox
 from onceward.worker.dispatcher import Dispatcher
 
 log = logging.getLogger("onceward.inbox")
@@ -26,13 +26,13 @@ class OutboxRelay:
         """A job. A row that fails keeps no other waiting."""
         ledger, after, errors = self._engine.ledger, 0, list[BaseException]()
         while True:
-            page = await ledger.read(inbox.waiting, self._engine.routes.names, after, CHUNK)
+            page = await ledger.read(outbox.waiting, self._engine.routes.names, after, CHUNK)
             answers = await asyncio.gather(
                 *starmap(self._accept, page.items()), return_exceptions=True
             )
             errors += [each for each in answers if isinstance(each, BaseException)][:1]
             if taken := [row for row, it in zip(page, answers, strict=True) if it is True]:
-                await ledger.run(inbox.remove, {row: page[row] for row in taken})
+                await ledger.run(outbox.remove, {row: page[row] for row in taken})
             await self._dispatcher.flush()
             if len(page) < CHUNK:
                 break
@@ -43,12 +43,14 @@ class OutboxRelay:
     async def _accept(self, number: int, text: str) -> bool:
         try:
             request = msgspec.json.decode(text, type=Request)
-            told = await self._dispatcher.accept(self._engine.routes.read(request), request.caller)
+            result = await self._dispatcher.accept(
+                self._engine.routes.read(request), request.caller
+            )
         except (InvalidEffect, msgspec.DecodeError) as error:
             if (row := (number, hash(text))) not in self._refused:
                 self._refused.add(row)
                 log.error("accepted request %d waits for a worker that takes it: %s", number, error)
             return False
-        if told.outcome.kind in (OutcomeKind.CONFLICT, OutcomeKind.DENIED):
-            log.warning("effect %s: %s", told.outcome.effect_id[:12], told.outcome.message)
+        if result.outcome.kind in (OutcomeKind.CONFLICT, OutcomeKind.DENIED):
+            log.warning("effect %s: %s", result.outcome.effect_id[:12], result.outcome.message)
         return True

@@ -22,20 +22,20 @@ from onceward.core import messages
 from onceward.core.errors import OncewardError
 from onceward.core.model.declaration import Duration, seconds
 from onceward.core.model.effects import Effect
-from onceward.core.protocol.lookalikes import strand
+from onceward.core.protocol.lookalikes import hold_renamed
 from onceward.destinations.base import Destination
 from onceward.guarded.decorator import spec_of
-from onceward.guarded.guard import Guard
-from onceward.guarded.tasks import name_of, rerun_of
-from onceward.ledger import Ledger, facts, lookalikes, schema
+from onceward.ledger import Ledger, facts, renames, schema
 from onceward.worker import notices
 from onceward.worker.binding import Binding
 from onceward.worker.dispatcher import Dispatcher
-from onceward.worker.failures import Failures
+from onceward.worker.failures import FailureLookup
+from onceward.worker.guard import Guard
+from onceward.worker.guard_task import name_of, rerun_of
 from onceward.worker.outbox import OutboxRelay
 from onceward.worker.reconciler import Reconciler
 from onceward.worker.restores import RestoreDetector
-from onceward.worker.schedule import Timetable
+from onceward.worker.schedule import ReconcileScheduler
 from onceward.worker.shutdown import Shutdown, intercepted
 from onceward.worker.supervisor import Job, supervise
 from onceward.worker.temporal_store import TemporalStore
@@ -46,7 +46,7 @@ from onceward.workflows.drivers import (
     StatusWorkflow,
     WhichWorkflow,
 )
-from onceward.workflows.guarded import Guarding
+from onceward.workflows.guarded import FailureInterceptor
 from onceward.workflows.routing import Routing
 
 _WORKFLOWS = (EffectWorkflow, AcceptedWorkflow, ReconcileWorkflow, StatusWorkflow, WhichWorkflow)
@@ -80,12 +80,12 @@ class Onceward(SimplePlugin):
         self.engine = self._engine_of(Ledger(ledger, schema), Routes(routes or {}))
         self._guard = Guard(self.engine)
         self._users, self._helpers = 0, WeakSet[Worker]()
-        self._turns = defaultdict[object, asyncio.Lock](asyncio.Lock)
+        self._queue_locks = defaultdict[object, asyncio.Lock](asyncio.Lock)
         ours = Activities(self.engine)
         age = None if prune_after is None else seconds("prune_after", prune_after)
         reconciler = Reconciler(self.engine, seconds("sweep_every", sweep_every), age)
         self._due = reconciler.due
-        self._guarded = Failures(self.engine.ledger, self._guard.activities).guarded
+        self._guarded = FailureLookup(self.engine.ledger, self._guard.activities).guarded
         self._activities = (
             self._guarded,
             ours.check,
@@ -111,13 +111,15 @@ class Onceward(SimplePlugin):
 
     async def open_for(self, task_queue: str) -> None:
         """Tell the ledger what this queue sends, before any request comes. A worker does this."""
-        home = task_queue.removesuffix(messages.BESIDE)
+        home = task_queue.removesuffix(messages.SYSTEM_QUEUE_SUFFIX)
         await self.engine.open()
         await self._guard.open()
         ledger = self.engine.ledger
-        await ledger.run(lookalikes.note_names, home, self._guard.names(home))
-        stranded = await ledger.read(lookalikes.stranded)
-        await asyncio.gather(*(ledger.apply(effect_id, strand) for effect_id in stranded))
+        await ledger.run(renames.note_names, home, self._guard.names(home))
+        open_under_old_names = await ledger.read(renames.open_under_old_names)
+        await asyncio.gather(
+            *(ledger.apply(effect_id, hold_renamed) for effect_id in open_under_old_names)
+        )
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
         workflows, activities = config.get("workflows", ()), config.get("activities", ())
@@ -140,15 +142,15 @@ class Onceward(SimplePlugin):
             self._guard,  # Outermost, since it has the last word on a guarded activity's failure.
             *config.get("interceptors", ()),
             Routing(_takes_activities(config)),
-            Guarding(_takes_activities(config), unguarded),
+            FailureInterceptor(_takes_activities(config), unguarded),
         ]
-        queue = config["task_queue"].removesuffix(messages.BESIDE)
+        queue = config["task_queue"].removesuffix(messages.SYSTEM_QUEUE_SUFFIX)
         self._guard.adopt(queue, activities, config["client"].data_converter)
         return super().configure_worker(config)
 
     def configure_replayer(self, config: ReplayerConfig) -> ReplayerConfig:
         config["workflows"] = _joined(config.get("workflows", ()), _WORKFLOWS)
-        config["interceptors"] = [*config.get("interceptors", ()), Guarding(at_home=True)]
+        config["interceptors"] = [*config.get("interceptors", ()), FailureInterceptor(at_home=True)]
         return super().configure_replayer(config)
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
@@ -192,7 +194,7 @@ class Onceward(SimplePlugin):
         if not self._lasting:
             yield []
             return
-        engine, queue = self.engine, worker.task_queue.removesuffix(messages.BESIDE)
+        engine, queue = self.engine, worker.task_queue.removesuffix(messages.SYSTEM_QUEUE_SUFFIX)
         binding = Binding(engine.ledger, lambda: worker.client, queue)
         engine.require_binding[queue] = binding.require
         with suppress(RPCError):  # The job asks again, and so does the first effect.
@@ -201,24 +203,32 @@ class Onceward(SimplePlugin):
         restores = RestoreDetector(engine.ledger, TemporalStore(lambda: worker.client), ledger_id)
         with restores.guarding():
             try:
-                yield [Job(f"{queue}: binding", binding.recheck, 1), Job("marks", restores.sync, 1)]
+                yield [
+                    Job(f"{queue}: binding", binding.recheck, 1),
+                    Job("watermarks", restores.sync, 1),
+                ]
             finally:
-                with engine.health.watching("marks"):
-                    await restores.sync(out_of_turn=True)
+                with engine.health.watching("watermarks"):
+                    await restores.sync(at_once=True)
 
     def _jobs(self, worker: Worker) -> list[Job]:
         config, home = worker.config(active_config=True), worker.task_queue
-        queue = home if EffectWorkflow in config.get("workflows", ()) else messages.beside(home)
+        queue = (
+            home if EffectWorkflow in config.get("workflows", ()) else messages.system_queue(home)
+        )
         ledger = self.engine.ledger
         outbox = OutboxRelay(Dispatcher(self.engine, lambda: worker.client, queue))
         jobs = [
-            Job(f"{home}: second worker", partial(self._serve_beside, worker)),
+            Job(f"{home}: second worker", partial(self._serve_system_queue, worker)),
             Job(f"{home}: accepted requests", outbox.drain, 1),
             Job("schema", partial(ledger.read, schema.is_current, ledger.database), 5),
             Job("health report", self.engine.health.publish, 1),
         ]
         if self._every is not None:
-            times, used = Timetable(lambda: worker.client, queue, self._every), self.engine.queues
+            times, used = (
+                ReconcileScheduler(lambda: worker.client, queue, self._every),
+                self.engine.queues,
+            )
             jobs += [
                 Job(f"{home}: passes", partial(times.start_pass_if, self._due), self._every),
                 Job(f"{home}: Schedule", lambda: times.keep_schedule(home in used), 1),
@@ -244,13 +254,13 @@ class Onceward(SimplePlugin):
         self._helpers.add(helper := Worker(**config))
         return helper
 
-    async def _serve_beside(self, worker: Worker) -> None:
-        queue, config = messages.beside(worker.task_queue), worker.config()
+    async def _serve_system_queue(self, worker: Worker) -> None:
+        queue, config = messages.system_queue(worker.task_queue), worker.config()
         binding = Binding(self.engine.ledger, lambda: worker.client, queue)
         name = await binding.worker_identity(config.get("identity") or worker.client.identity)
         # The SDK allows a client one worker for each queue and version, so these take turns.
-        turn = self._turns[worker.client, queue, str(config.get("deployment_config"))]
-        async with turn, self._helper(worker, queue, name) as helper:
+        lock = self._queue_locks[worker.client, queue, str(config.get("deployment_config"))]
+        async with lock, self._helper(worker, queue, name) as helper:
             while True:
                 await asyncio.sleep(1)
                 # A program rotates its certificates by giving its worker a new client.

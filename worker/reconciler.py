@@ -9,7 +9,6 @@ from functools import partial
 from temporalio import activity
 from temporalio.client import Client
 
-from onceward.activities import dispatch
 from onceward.activities.engine import Engine
 from onceward.activities.waiting import LONGEST_WAIT, heartbeating
 from onceward.core import messages
@@ -17,8 +16,8 @@ from onceward.core.errors import LedgerUnavailable
 from onceward.core.model.callers import Signature
 from onceward.core.model.record import Record
 from onceward.core.rules import rule
-from onceward.ledger import agenda, spending
-from onceward.worker import pruning
+from onceward.ledger import due_work, job_runs, spending, waiters
+from onceward.worker import pruning, workflow_calls
 from onceward.worker.dispatcher import Dispatcher
 from onceward.worker.schedule import BACKSTOP
 from onceward.worker.sweeps import sweep
@@ -42,16 +41,16 @@ class Reconciler:
     async def due(self) -> bool:
         """Whether a pass would do anything. If not, it is noted that nothing is behind."""
         ledger, types = self._ledger, self._engine.routes.names
-        now, last = await ledger.now(), await ledger.read(agenda.marks)
+        now, last = await ledger.now(), await ledger.read(job_runs.last_runs)
         # A chore that is as rare as the Schedule is left to it, unless that is late.
         late = (
             now - last.get(name, 0) >= period + _LEEWAY * 2 * (period >= BACKSTOP)
             for name, (period, _) in self._chores().items()
         )
-        if any(late) or await ledger.read(agenda.anything_due, types, now):
+        if any(late) or await ledger.read(due_work.anything_due, types, now):
             return True
-        if now - last.get(agenda.RECONCILER, 0) >= _LEEWAY:
-            await ledger.run(agenda.mark, agenda.RECONCILER)
+        if now - last.get(job_runs.RECONCILER, 0) >= _LEEWAY:
+            await ledger.run(job_runs.record_run, job_runs.RECONCILER)
         return False
 
     def _chores(self) -> dict[str, tuple[float, Callable[[], Awaitable[object]]]]:
@@ -69,7 +68,8 @@ class Reconciler:
         async with aclosing(pruning.pages(self._ledger, age, BY_AGE)) as pages:
             async for _ in pages:
                 if asyncio.get_running_loop().time() >= stop_at:
-                    await self._ledger.run(agenda.mark, "prune", 0)  # The next pass goes on.
+                    # The next pass goes on.
+                    await self._ledger.run(job_runs.record_run, "prune", 0)
                     return
 
     @activity.defn(name=messages.RECONCILE)
@@ -90,7 +90,7 @@ class Reconciler:
         dispatcher = Dispatcher(self._engine, lambda: client, task_queue)
         now, stop_at = await ledger.now(), loop.time() + PASS_TIME
         while loop.time() < stop_at:
-            if due := await ledger.read(agenda.due, types, now, PAGE):
+            if due := await ledger.read(due_work.due, types, now, PAGE):
                 with step("reconciler: drivers"):
                     await dispatcher.restart([it for it in due if it.accepted])
                 with step("reconciler: owners"):
@@ -104,25 +104,25 @@ class Reconciler:
             await self._wake_the_answered(client)
         with step("reconciler: budgets"):
             await ledger.run(spending.tidy)
-        await ledger.run(agenda.mark, agenda.RECONCILER)
+        await ledger.run(job_runs.record_run, job_runs.RECONCILER)
         for name, (period, chore) in self._chores().items():
-            last = (await ledger.read(agenda.marks)).get(name, 0)
+            last = (await ledger.read(job_runs.last_runs)).get(name, 0)
             if now - last >= period - _LEEWAY * (period >= BACKSTOP):
-                await ledger.run(agenda.mark, name)
+                await ledger.run(job_runs.record_run, name)
                 with step(name):
                     await chore()
 
     async def _wake_the_stirred(self, client: Client, due: list[Record]) -> None:
-        if stirred := [each.effect_id for each in due if each.open and each.open.stirred]:
-            sleepers = await self._ledger.read(agenda.sleepers, stirred)
-            await dispatch.wake(client, self._ledger, sleepers)
+        if needs_wake := [each.effect_id for each in due if each.open and each.open.needs_wake]:
+            sleepers = await self._ledger.read(waiters.sleepers, needs_wake)
+            await workflow_calls.wake(client, self._ledger, sleepers)
 
     async def _wake_the_answered(self, client: Client) -> None:
-        if answered := await self._ledger.run(agenda.dismiss_settled):
+        if answered := await self._ledger.run(waiters.remove_settled_waiters):
             # No one waits for a driver, so one with other effects to drive is left asleep.
-            asleep = await self._ledger.read(agenda.sleepers, None)
-            busy = {each for each in asleep if each.endswith(dispatch.ACCEPTED)}
-            await dispatch.wake(client, self._ledger, answered - busy)
+            asleep = await self._ledger.read(waiters.sleepers, None)
+            busy = {each for each in asleep if each.endswith(workflow_calls.ACCEPTED)}
+            await workflow_calls.wake(client, self._ledger, answered - busy)
 
     async def _visit_all(self, due: list[Record]) -> None:
         errors = await asyncio.gather(*map(self._visit, due))
@@ -138,7 +138,7 @@ class Reconciler:
             # It would otherwise come first in every pass, and keep the others waiting.
             log.exception("visit failed", extra={"effect_id": record.effect_id})
             await self._ledger.apply(
-                record.effect_id, lambda draft: setattr(draft, "visit_at", draft.now + LONGEST_WAIT)
+                record.effect_id, lambda tx: setattr(tx, "visit_at", tx.now + LONGEST_WAIT)
             )
             return error
         return None
@@ -148,7 +148,7 @@ class Reconciler:
         owners = {it.effect_id: it.waiter for it in due if it.waiter}
         flows = {caller.workflow_id for caller in owners.values() if caller.workflow_id}
         guarded, errors = {caller.activity for caller in owners.values()}, list[Exception]()
-        gone = await dispatch.gone(client, flows, guarded, errors)
+        gone = await workflow_calls.gone(client, flows, guarded, errors)
         # A standalone activity has no workflow to ask about. Its next attempt owns it again.
         await asyncio.gather(
             *(

@@ -14,9 +14,9 @@ from temporalio.client import Client
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.service import RPCError, RPCStatusCode
 
-from onceward.activities import dispatch
-from onceward.activities.dispatch import RPC_TIMEOUT
 from onceward.core import messages
+from onceward.worker import workflow_calls
+from onceward.worker.workflow_calls import RPC_TIMEOUT
 
 log = logging.getLogger("onceward.schedule")
 BACKSTOP = 300.0
@@ -28,7 +28,7 @@ _LIMITS: dict[str, Any] = {
 
 
 def schedule_id(task_queue: str) -> str:
-    return f"onceward-reconcile-{task_queue.removesuffix(messages.BESIDE)}"
+    return f"onceward-reconcile-{task_queue.removesuffix(messages.SYSTEM_QUEUE_SUFFIX)}"
 
 
 async def start_pass(client: Client, task_queue: str) -> None:
@@ -50,12 +50,12 @@ async def reconcile_now(client: Client, task_queue: str) -> None:
     except RPCError as error:
         if error.status is not RPCStatusCode.NOT_FOUND:
             raise
-        kind, side = TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW, messages.beside(task_queue)
-        if await dispatch.pollers(client, side, kind):
+        kind, side = TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW, messages.system_queue(task_queue)
+        if await workflow_calls.pollers(client, side, kind):
             await start_pass(client, side)
 
 
-class Timetable:
+class ReconcileScheduler:
     """The two jobs by which a worker has the reconciler run."""
 
     def __init__(self, client: Callable[[], Client], task_queue: str, every: float) -> None:
@@ -74,7 +74,7 @@ class Timetable:
         try:
             await self._align(used)
         except RPCError as error:
-            if error.status not in dispatch.REFUSED:
+            if error.status not in workflow_calls.REFUSED:
                 raise
             if not self._aligned:
                 log.info("Temporal keeps no Schedule for us, so workers start each pass: %s", error)

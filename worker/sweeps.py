@@ -15,7 +15,7 @@ from onceward.core.model.identity import REFERENCE, subject_of
 from onceward.core.model.states import State
 from onceward.core.protocol import evidence
 from onceward.destinations.base import Destination
-from onceward.ledger import Connection, Ledger, Needs, search
+from onceward.ledger import Connection, Ledger, ReadSet, search
 from onceward.ledger.search import Filter
 
 log = logging.getLogger("onceward.reconciler")
@@ -43,7 +43,7 @@ async def sweep(ledger: Ledger, destination: Destination) -> None:
                 declared=destination.declaration,
                 matches=matches,
             ),
-            Needs.of_objects(destination.name, [match.id for match in matches]),
+            ReadSet.of_objects(destination.name, [match.id for match in matches]),
         )
     for match in orphans:
         subject = subject_of(ORPHAN_TYPE, destination.name, {"destination_id": match.id})

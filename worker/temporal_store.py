@@ -20,7 +20,7 @@ from temporalio.api.workflowservice import v1 as api
 from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode
 
-from onceward.activities.dispatch import PAUSED, REFUSED, RPC_TIMEOUT, RUNNING, describe
+from onceward.worker.workflow_calls import PAUSED, REFUSED, RPC_TIMEOUT, RUNNING, describe
 
 T = TypeVar("T")
 

@@ -13,10 +13,10 @@ from temporalio import workflow
 from onceward.core.errors import InvalidEffect, TooLarge, within
 from onceward.core.messages import CHECK, CHUNK, ROOM, Perform, Request, pack
 from onceward.core.model.effects import Effect
-from onceward.core.model.outcome import Outcome
+from onceward.core.model.outcomes import Outcome
 from onceward.core.values import MAX_BATCH, MAX_BATCH_BYTES
 from onceward.workflows import asked
-from onceward.workflows.perform import Options, order_of, request_of, send
+from onceward.workflows.perform import Options, message_of, request_of, send
 from onceward.workflows.waiting import run_to_end
 
 T = TypeVar("T")
@@ -42,30 +42,30 @@ async def perform_many(
     least = used + _LEAST_REPLY * sum(len(chunk) for chunk, _ in chunks)
     if chunks and least > _HISTORY_LIMIT and workflow.patched("onceward-room-first"):
         raise TooLarge("effects", "don't fit in what is left of the history; continue as new first")
-    room, first, orders = min(ROOM, (_HISTORY_BYTES - used) // max(len(chunks), 1)), 0, []
+    room, first, batches = min(ROOM, (_HISTORY_BYTES - used) // max(len(chunks), 1)), 0, []
     for chunk, size in chunks:
-        orders.append((replace(order_of(chunk, options), first=first, room=room), size))
+        batches.append((replace(message_of(chunk, options), first=first, room=room), size))
         first += len(chunk)
     # One activity checks all of its requests before it sends any. Several must all agree first.
-    if len(orders) > 1 and workflow.patched("onceward-check-first"):
+    if len(batches) > 1 and workflow.patched("onceward-check-first"):
         queue = options.get("task_queue")
-        await _each(orders, lambda order: run_to_end(CHECK, pack(order), queue))
-    replies = await _each(orders, lambda order: send(order, options))
+        await _each(batches, lambda batch: run_to_end(CHECK, pack(batch), queue))
+    replies = await _each(batches, lambda batch: send(batch, options))
     return [outcome for outcomes in replies for outcome in outcomes]
 
 
 async def _each(
-    orders: list[tuple[Perform, int]], start: Callable[[Perform], Coroutine[Any, Any, T]]
+    batches: list[tuple[Perform, int]], start: Callable[[Perform], Coroutine[Any, Any, T]]
 ) -> list[T]:
     running, unflushed = [], 0
     try:
         # No chunk waits for another, so a straggler holds up only the answer.
-        for order, size in orders:
+        for batch, size in batches:
             if unflushed + size > _TASK_BYTES:
                 await workflow.sleep(timedelta(milliseconds=1))
                 unflushed = 0
             unflushed += size
-            running.append(asyncio.create_task(start(order)))
+            running.append(asyncio.create_task(start(batch)))
         return await asyncio.gather(*running)
     finally:
         for task in running:

@@ -22,7 +22,7 @@ from onceward.core.messages import (
     unpack,
 )
 from onceward.core.model.callers import caller_of
-from onceward.core.model.outcome import flat
+from onceward.core.model.outcomes import flat
 from onceward.workflows.waiting import HEARTBEAT_TIMEOUT, run_to_end
 
 
@@ -36,10 +36,13 @@ class EffectWorkflow:
     async def run(self, message: Any = None) -> Message:
         # Input that Temporal can't fit to the signature fails the task, which repeats for ever.
         ours = isinstance(message, dict) and "request" in message
-        order = unpack(message, Single) if ours else _single(unpack(message, Plain))
-        until = None if order.wait is None else workflow.time() + order.wait
+        single = unpack(message, Single) if ours else _single(unpack(message, Plain))
+        until = None if single.wait is None else workflow.time() + single.wait
         asked = Perform(
-            [order.request], until, until_parked=order.until_parked, until_final=order.until_final
+            [single.request],
+            until,
+            until_parked=single.until_parked,
+            until_final=single.until_final,
         )
         try:
             reply = await run_to_end(messages.PERFORM, pack(asked))

@@ -3,7 +3,7 @@
 from temporalio.exceptions import ApplicationError
 
 from onceward.core.errors import OncewardError
-from onceward.core.model.outcome import Outcome, Receipt, summary
+from onceward.core.model.outcomes import Outcome, Receipt, summary
 from onceward.core.model.states import OutcomeKind
 
 

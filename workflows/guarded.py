@@ -38,7 +38,7 @@ _CANCEL_WITHIN = timedelta(seconds=10)
 """How long a cancel waits to learn that the effect was not sent."""
 
 
-class Guarding(worker.Interceptor):
+class FailureInterceptor(worker.Interceptor):
     """`unguarded` names the activities of this worker that have no `once`."""
 
     def __init__(self, at_home: bool, unguarded: frozenset[str] = frozenset()) -> None:
@@ -238,7 +238,7 @@ class _Call:
             )
             if guarded is None:
                 guarded = await workflow.execute_activity(
-                    messages.GUARDED, task_queue=messages.beside(self.queue), **options
+                    messages.GUARDED, task_queue=messages.system_queue(self.queue), **options
                 )
         except FailureError as failure:
             if exceptions.is_cancelled_exception(failure):
@@ -265,7 +265,7 @@ class _Call:
             # A local activity that waited for days would fill the history.
             del given["local_retry_threshold"]
             given |= {
-                "task_queue": None if self.outbound.at_home else messages.beside(self.queue),
+                "task_queue": None if self.outbound.at_home else messages.system_queue(self.queue),
                 "heartbeat_timeout": None,
                 "disable_eager_execution": True,
                 "versioning_intent": None,

@@ -14,7 +14,7 @@ from onceward.core.messages import Inquiry, Perform, Reach, Request, outcomes_of
 from onceward.core.model.callers import Caller, CallerOptions, Undoing, caller_of
 from onceward.core.model.effects import Effect, effect_id, payload_of, type_of
 from onceward.core.model.identity import clean_name
-from onceward.core.model.outcome import Outcome, Receipt
+from onceward.core.model.outcomes import Outcome, Receipt
 from onceward.core.model.states import Stage
 from onceward.workflows import asked
 from onceward.workflows.errors import EffectPending, receipt_of
@@ -48,19 +48,19 @@ async def try_perform(effect: Effect, *, scope: str, **options: Unpack[Options])
     """Like `perform`, but every outcome is a value. An invalid effect still raises."""
     request = request_of(effect, scope, options, workflow.uuid4().hex, workflow.info().workflow_id)
     asked.note(effect, request.scope)
-    sending = send(order_of([request], options), options)
+    sending = send(message_of([request], options), options)
     # A cancel that came now would keep the money that this gives back.
     compensates = request.caller.reverses and workflow.patched("onceward-finish-reversal")
     [outcome] = await (past_cancels(sending) if compensates else sending)
     return outcome
 
 
-async def _first_try(order: Perform) -> Outcome | None:
+async def _first_try(batch: Perform) -> Outcome | None:
     """None if it could not run here, as in a worker that has no activities."""
     try:
         reply = await workflow.execute_local_activity(
             messages.FIRST_TRY,
-            pack(order),
+            pack(batch),
             start_to_close_timeout=timedelta(minutes=5),
             retry_policy=RetryPolicy(maximum_attempts=1),
         )
@@ -71,14 +71,18 @@ async def _first_try(order: Perform) -> Outcome | None:
     return outcomes_of(reply)[0]
 
 
-async def send(order: Perform, options: Options) -> list[Outcome]:
-    told = await _first_try(order) if options.get("local") else None
-    if told and told.kind.final and not (order.until_final and told.progress is Stage.PENDING):
-        return [told]
-    return outcomes_of(await run_to_end(messages.PERFORM, pack(order), options.get("task_queue")))
+async def send(batch: Perform, options: Options) -> list[Outcome]:
+    outcome = await _first_try(batch) if options.get("local") else None
+    if (
+        outcome
+        and outcome.kind.final
+        and not (batch.until_final and outcome.progress is Stage.PENDING)
+    ):
+        return [outcome]
+    return outcomes_of(await run_to_end(messages.PERFORM, pack(batch), options.get("task_queue")))
 
 
-def order_of(requests: list[Request], options: Options) -> Perform:
+def message_of(requests: list[Request], options: Options) -> Perform:
     retried, wait = workflow.info().attempt > 1, options.get("wait")
     if not isinstance(wait, timedelta | None):
         raise InvalidEffect("wait", "must be a timedelta")

@@ -19,7 +19,7 @@ class Routing(worker.Interceptor):
                 queue = input.task_queue or home
                 # Nothing here can tell what kind of worker serves another queue.
                 if input.activity in messages.ACTIVITIES and not (at_home and queue == home):
-                    input.task_queue = messages.beside(queue)
+                    input.task_queue = messages.system_queue(queue)
                 return super().start_activity(input)
 
         class Inbound(worker.WorkflowInboundInterceptor):

@@ -8,10 +8,10 @@ from temporalio import workflow
 from onceward.core import messages
 from onceward.core.messages import outcomes_of, pack
 from onceward.core.model.effects import Effect, effect_id
-from onceward.core.model.outcome import Outcome, Receipt
+from onceward.core.model.outcomes import Outcome, Receipt
 from onceward.workflows import asked
 from onceward.workflows.errors import EffectUnknown
-from onceward.workflows.perform import Options, order_of, request_of, status_of
+from onceward.workflows.perform import Options, message_of, request_of, status_of
 from onceward.workflows.waiting import past_cancels, run_to_end
 
 
@@ -30,9 +30,11 @@ async def withdraw(
     """
     options = Options(wait=wait, until_parked=until_parked)
     request = request_of(effect, scope, options, workflow.uuid4().hex, workflow.info().workflow_id)
-    order = pack(replace(order_of([request], options), asked=asked.before(effect, request.scope)))
+    message = pack(
+        replace(message_of([request], options), asked=asked.before(effect, request.scope))
+    )
     # A cancel that came now would lose the receipt, and the customer's money with it.
-    reply = await past_cancels(run_to_end(messages.WITHDRAW, order, task_queue))
+    reply = await past_cancels(run_to_end(messages.WITHDRAW, message, task_queue))
     [outcome] = outcomes_of(reply)
     if not outcome.kind.final:
         raise EffectUnknown(outcome)

@@ -25,7 +25,7 @@ RETRY = RetryPolicy(
 HEARTBEAT_TIMEOUT = timedelta(seconds=3)
 
 
-class _Bell:
+class _WakeSignal:
     """Counts wake signals for all the waiting effects of one workflow run."""
 
     def __init__(self) -> None:
@@ -35,12 +35,12 @@ class _Bell:
         self.rings += 1
 
 
-def _bell() -> _Bell:
-    bell = getattr(workflow.get_signal_handler(messages.WAKE), "__self__", None)
-    if not isinstance(bell, _Bell):
-        bell = _Bell()
-        workflow.set_signal_handler(messages.WAKE, bell.ring)
-    return bell
+def _wake_signal() -> _WakeSignal:
+    signal = getattr(workflow.get_signal_handler(messages.WAKE), "__self__", None)
+    if not isinstance(signal, _WakeSignal):
+        signal = _WakeSignal()
+        workflow.set_signal_handler(messages.WAKE, signal.ring)
+    return signal
 
 
 async def run_to_end(name: str, message: Message, task_queue: str | None = None) -> Message:
@@ -75,11 +75,11 @@ async def past_cancels(work: Coroutine[Any, Any, T]) -> T:
 
 async def until_done(start: Callable[[], asyncio.Task[Any]]) -> Any:
     """An activity's result. It is started afresh whenever the workflow is woken."""
-    bell = _bell()
+    signal = _wake_signal()
     while True:
-        rings, running = bell.rings, start()
+        rings, running = signal.rings, start()
         try:
-            await workflow.wait_condition(partial(_over, running, bell, rings))
+            await workflow.wait_condition(partial(_over, running, signal, rings))
         finally:
             # A send in flight is not interrupted by this. It finishes and is recorded.
             woken = running.cancel()
@@ -88,8 +88,8 @@ async def until_done(start: Callable[[], asyncio.Task[Any]]) -> Any:
             return running.result()
 
 
-def _over(running: asyncio.Task[Message], bell: _Bell, rings: int) -> bool:
+def _over(running: asyncio.Task[Message], signal: _WakeSignal, rings: int) -> bool:
     # Waking writes the request to history again. Past half of a limit, the poll must do.
     info = workflow.info()
     room = info.get_current_history_size() < 25 << 20 and info.get_current_history_length() < 25_000
-    return running.done() or (bell.rings != rings and room)
+    return running.done() or (signal.rings != rings and room)

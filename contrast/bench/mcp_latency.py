@@ -12,7 +12,7 @@ from onceward.contrast.bench.costs import Costs
 from onceward.contrast.bench.rig import timings
 from onceward.contrast.stage import Stage
 from onceward.core.errors import needs_extra
-from onceward.core.model.holders import Holder
+from onceward.core.model.principals import Principal
 from onceward.local.processes import free_port
 from onceward.operations import named_tokens
 
@@ -51,7 +51,7 @@ async def mcp(stage: Stage, quick: bool) -> Costs:
         )
 
     token, _ = await named_tokens.create(
-        stage.operator(queue), Holder("bench", scopes=("bench",)), None
+        stage.operator(queue), Principal("bench", scopes=("bench",)), None
     )
     async with AsyncExitStack() as stack:
         http = httpx2.AsyncClient(headers={"Authorization": f"Bearer {token}"}, timeout=60)

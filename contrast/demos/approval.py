@@ -9,8 +9,8 @@ from onceward.contrast.demos.agent_runs import SCOPE, AgentRuns, LargeRefund, pa
 from onceward.contrast.stage import Stage, killed
 from onceward.core.model import events
 from onceward.core.model.callers import Signature
-from onceward.core.model.controls import Order, Target
-from onceward.core.protocol.actions import Verb
+from onceward.core.model.controls import ControlKind, Target
+from onceward.core.protocol.operator_actions import Verb
 from onceward.local.processes import free_port
 from onceward.operations.operator import Operator
 
@@ -69,18 +69,18 @@ async def _acknowledged(stage: Stage, operator: Operator) -> dict[str, Any]:
     config, port = _CONFIG.format(url=stage.reference.url), free_port()
     serve = partial(stage.serve, config, stage.ledger_url, operator.task_queue, port)
     # The pause only makes sure that the crash comes before the send.
-    await operator.place(Order.PAUSE, Target.SCOPE, SCOPE, BY)
+    await operator.place(ControlKind.PAUSE, Target.SCOPE, SCOPE, BY)
     async with AsyncOncewardClient(f"http://127.0.0.1:{port}", stage.token) as client:
         first = await serve()
-        told = await client.submit("note", {"key": "1"}, scope=SCOPE, wait=0)
-        death = f"told {told.kind}; {await killed(first)}"
+        outcome = await client.submit("note", {"key": "1"}, scope=SCOPE, wait=0)
+        death = f"told {outcome.kind}; {await killed(first)}"
         stage.say(REQUEST, "The service acknowledges, and is killed", death, "process")
         async with await serve():
-            kept, never = await client.status(told.effect_id), await client.status("0" * 64)
+            kept, never = await client.status(outcome.effect_id), await client.status("0" * 64)
             answers = f"ours: {kept and kept.state}; another id: {never or 'not found'}"
             stage.say(REQUEST, "A caller can tell accepted from never arrived", answers, "ledger")
-            await operator.lift(Order.PAUSE, Target.SCOPE, SCOPE, BY)
-            await stage.recorded(told.effect_id, events.Answered)
+            await operator.lift(ControlKind.PAUSE, Target.SCOPE, SCOPE, BY)
+            await stage.recorded(outcome.effect_id, events.Answered)
     made = await stage.reference.committed(key="1")
     stage.say(REQUEST, "It is sent, with no caller left", f"{len(made)} effect", "destination")
     promised = bool(kept and not never)

@@ -43,17 +43,20 @@ async def run(stage: Stage) -> dict[str, Any]:
             tasks[key, repeat] = agent.task(article, first, again)
     await agent.start_worker()
     runs = {case: await agent.start(task) for case, task in tasks.items()}
-    told = {case: await agent.told(handle) for case, handle in runs.items()}
+    outcome = {case: await agent.told(handle) for case, handle in runs.items()}
     lost = sum(each.fault is not None for each in proxy.log)
     stage.say(ARM, "Each first call commits, and its reply is lost", f"{lost} replies", "proxy")
     await agent.kill(ARM, "before the new runs")
     await agent.start_worker()
     for case, task in later.items():
-        told[case] = await agent.told(await agent.start(task))
+        outcome[case] = await agent.told(await agent.start(task))
     counts = {case: len(await agent.made(path, article_id=articles[case])) for case in cases}
-    await _audit(stage, told[OURS, "reworded"]["effect_id"])
+    await _audit(stage, outcome[OURS, "reworded"]["effect_id"])
     rows = [
-        {"key": key, **{repeat: _cell(counts[key, repeat], told[key, repeat]) for repeat in AGAIN}}
+        {
+            "key": key,
+            **{repeat: _cell(counts[key, repeat], outcome[key, repeat]) for repeat in AGAIN},
+        }
         for key in tools
     ]
     ours_once = all(counts[OURS, repeat] == 1 for repeat in AGAIN)
@@ -61,10 +64,10 @@ async def run(stage: Stage) -> dict[str, Any]:
     return {"rows": rows, "contrast_holds": ours_once and others_twice}
 
 
-def _cell(count: int, told: dict[str, Any]) -> str:
+def _cell(count: int, outcome: dict[str, Any]) -> str:
     times = {1: "once", 2: "twice"}.get(count, f"{count} times")
-    note = "refused as a caller bug" if "error" in told else told.get("status")
-    return ", ".join(filter(None, [times, note, *told.get("differing", [])]))
+    note = "refused as a caller bug" if "error" in outcome else outcome.get("status")
+    return ", ".join(filter(None, [times, note, *outcome.get("differing", [])]))
 
 
 async def _audit(stage: Stage, effect_id: str) -> None:

@@ -41,10 +41,10 @@ async def run(stage: Stage) -> dict[str, Any]:
     await agent.start_worker()
     rows = []
     for case, (model, order, _) in CASES.items():
-        told = await agent.told(runs[case])
-        advice = " ".join(filter(None, [told["message"], told.get("next")]))
-        stage.say(ARM, f"With {case}, it is told {told['status']}", advice, "history")
+        outcome = await agent.told(runs[case])
+        advice = " ".join(filter(None, [outcome["message"], outcome.get("next")]))
+        stage.say(ARM, f"With {case}, it is told {outcome['status']}", advice, "history")
         made = await agent.made(path_of(model), order_id=order)
-        rows.append({"destination has": case, "told": told["status"], "effects": len(made)})
+        rows.append({"destination has": case, "told": outcome["status"], "effects": len(made)})
     expected = [(status, 1) for _, _, status in CASES.values()]
     return {"rows": rows, "contrast_holds": [(r["told"], r["effects"]) for r in rows] == expected}

@@ -172,15 +172,15 @@ def activities(orders: Orders) -> list[Callable[..., Any]]:
     return [plain.send, plain.refund, *(_once_activity(orders, *each) for each in _DESTINATIONS)]
 
 
-async def _conclude(call: Call, told: CallOutcome) -> Result:
-    if told is CallOutcome.NOT_DONE and call.compensates:
+async def _conclude(call: Call, outcome: CallOutcome) -> Result:
+    if outcome is CallOutcome.NOT_DONE and call.compensates:
         await workflow.execute_activity_method(
             Baselines.refund,
             call,
             start_to_close_timeout=timedelta(minutes=1),
             retry_policy=RetryPolicy(maximum_interval=timedelta(seconds=2)),
         )
-    return Result(told)
+    return Result(outcome)
 
 
 @workflow.defn(name="contrast.baseline")
@@ -336,7 +336,7 @@ class ArmClient:
         if self.arm is Arm.ONCEWARD:
             operator = self.stage.operator(self.queue)
             by = Signature("planner", "Another branch was chosen.")
-            await operator.place(controls.Order.BLOCK, controls.Target.BRANCH, call.run, by)
+            await operator.place(controls.ControlKind.BLOCK, controls.Target.BRANCH, call.run, by)
             return
         await _unless_ended(handle.cancel())
 

@@ -156,9 +156,9 @@ class TrialRun:
         return await self.client.start(call)
 
     async def await_answer(self, call: Call, handle: Handle) -> None:
-        told = await self.client.answer(call, handle)
-        self.replies.append(Reply(call, told, time.time()))
-        self.note(f"CallOutcome: {told}")
+        outcome = await self.client.answer(call, handle)
+        self.replies.append(Reply(call, outcome, time.time()))
+        self.note(f"CallOutcome: {outcome}")
 
     async def ask(self, call: Call, text: str = "Asks for the order") -> None:
         await self.await_answer(call, await self.start(call, text))

@@ -19,14 +19,14 @@ def score(
     refunds = [c for c in record if c.collection.endswith(f"/{REFUNDS}")]
     placed = [c for c in record if c not in refunds]
     made = {order: [c for c in placed if c.item["order_id"] == order] for order in orders}
-    told = {order: {r.told for r in replies if r.call.order_id == order} for order in orders}
+    outcome = {order: {r.told for r in replies if r.call.order_id == order} for order in orders}
     missing = {
         order
         for order in orders
-        if withdrawn_at is None and not made[order] and CallOutcome.UNKNOWN not in told[order]
+        if withdrawn_at is None and not made[order] and CallOutcome.UNKNOWN not in outcome[order]
     }
     suppressed = {
-        order for order in orders[1:] if told[order] & {CallOutcome.DONE, CallOutcome.CONFLICT}
+        order for order in orders[1:] if outcome[order] & {CallOutcome.DONE, CallOutcome.CONFLICT}
     }
     times = [each.at for copies in made.values() for each in copies]
     return Score(

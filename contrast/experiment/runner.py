@@ -26,7 +26,7 @@ from onceward.contrast.experiment.host import Point
 from onceward.contrast.experiment.results import HARMS, Lane, Moment, Trial
 from onceward.contrast.reference import Committed, Profile
 from onceward.contrast.stage import Stage, staged
-from onceward.ledger import Ledger, breakers, marks
+from onceward.ledger import Ledger, breakers, watermarks
 from onceward.ledger.database import copy_sqlite
 from onceward.local.processes import Child
 from onceward.testing.proxy import Action, Exchange
@@ -207,9 +207,9 @@ class _Runner:
         await until(lambda: all(each.replies for each in plays))
         await first_worker.stop()
         async with Ledger(url := f"sqlite:///{ledger}") as opened:
-            before = await opened.read(marks.newest)
+            before = await opened.read(watermarks.newest)
             copy_sqlite(ledger.with_suffix(".backup"), ledger)
-            lost = before != await opened.read(marks.newest)
+            lost = before != await opened.read(watermarks.newest)
         next_worker = await self.start_worker(plays[0].client.queue, ledger=url)
         for each in plays:
             each.note("Another worker is ready, on the ledger's backup")

@@ -105,10 +105,10 @@ class Indeterminate(Frozen, frozen=True, tag="INDETERMINATE"):
     """The destination is up, and it is the kind of lookup that can't prove absence."""
 
 
-Sighting: TypeAlias = Present | Absent | Indeterminate
+ProbeResult: TypeAlias = Present | Absent | Indeterminate
 
 
-class Sight(StrEnum):
+class SightVerdict(StrEnum):
     """Whether a probe that found nothing of an effect's could have found it."""
 
     SEES = "sees"
@@ -120,7 +120,7 @@ class Sight(StrEnum):
 
     @property
     def allows_absence(self) -> bool:
-        return self in (Sight.SEES, Sight.UNCHECKED)
+        return self in (SightVerdict.SEES, SightVerdict.UNCHECKED)
 
     @property
     def why(self) -> str:
@@ -128,15 +128,15 @@ class Sight(StrEnum):
 
 
 _WHY = {
-    Sight.SEES: "The probe was checked: it finds an effect that is known to exist.",
-    Sight.BLIND: "The probe is blind: it misses effects that are known to exist.",
-    Sight.UNCHECKED: "The probe was unchecked: no effect is known to exist there yet.",
-    Sight.UNWITNESSED: "The probe has no witness: it has never been seen to find anything at "
-    "this account. A later effect, or a passed `onceward verify`, gives it one.",
-    Sight.UNCLEAR: "The probe finds an object that is void or is another effect's, so an "
+    SightVerdict.SEES: "The probe was checked: it finds an effect that is known to exist.",
+    SightVerdict.BLIND: "The probe is blind: it misses effects that are known to exist.",
+    SightVerdict.UNCHECKED: "The probe was unchecked: no effect is known to exist there yet.",
+    SightVerdict.UNWITNESSED: "The probe has no witness: it has never been seen to find anything "
+    "at this account. A later effect, or a passed `onceward verify`, gives it one.",
+    SightVerdict.UNCLEAR: "The probe finds an object that is void or is another effect's, so an "
     "operator must check.",
 }
 
 
-def reached(sighting: Sighting) -> bool:
-    return not isinstance(sighting, Indeterminate) or sighting.answered
+def reached(probe_result: ProbeResult) -> bool:
+    return not isinstance(probe_result, Indeterminate) or probe_result.answered

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 
-class Easing(Struct, frozen=True, tag="easing"):
+class RampUp(Struct, frozen=True, tag="easing"):
     """A send has arrived, and the backlog is let go evenly."""
 
     at: float
@@ -21,7 +21,7 @@ class Tripped(Struct, frozen=True, tag="tripped"):
     """When the next effect may probe, to learn whether a trial is worth its risk."""
     answered_at: float = 0
     """When the latest probe that got an answer began."""
-    interrupted: Easing | None = None
+    interrupted: RampUp | None = None
     """It goes on afterwards. With a new one each time, the last in line might never go."""
 
 
@@ -36,7 +36,7 @@ class Breaker(Struct, frozen=True, omit_defaults=True):
     reason: str = ""
     quiet_until: float = 0
     """Set if the latest failure said when to come back."""
-    phase: Tripped | Easing | None = None
+    phase: Tripped | RampUp | None = None
     backlog: int = 0
     """How many effects it has held."""
 

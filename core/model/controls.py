@@ -1,4 +1,4 @@
-"""Standing orders from operators, which the gate reads."""
+"""Pauses, blocks and declared restores: the controls from operators, which the gate reads."""
 
 from enum import StrEnum
 
@@ -17,7 +17,7 @@ class Target(StrEnum):
     BRANCH = "branch"
 
 
-class Order(StrEnum):
+class ControlKind(StrEnum):
     PAUSE = "pause"
     BLOCK = "block"
     """On a grant this is its revocation, and on a branch its cancellation."""
@@ -25,7 +25,7 @@ class Order(StrEnum):
 
 
 class Control(Struct, frozen=True):
-    order: Order
+    kind: ControlKind
     target: Target
     name: str
     signature: Signature
@@ -34,18 +34,38 @@ class Control(Struct, frozen=True):
 
     def __str__(self) -> str:
         what = "everything" if self.target is Target.ALL else f"{self.target} {self.name}"
-        return f"{self.order} on {what} by {self.signature.by}: {self.signature.reason}"
+        return f"{self.kind} on {what} by {self.signature.by}: {self.signature.reason}"
 
 
-ORDERS: dict[str, tuple[Order, Target | None, str]] = {
-    "pause": (Order.PAUSE, None, "Make sends wait. Requests are still accepted, and probes go on."),
-    "resume": (Order.PAUSE, None, "Lift a pause."),
-    "block": (Order.BLOCK, None, "Deny requests, including those that already wait."),
-    "unblock": (Order.BLOCK, None, "Lift a block."),
-    "revoke-grant": (Order.BLOCK, Target.GRANT, "Deny every request made under a grant, for good."),
-    "cancel-branch": (Order.BLOCK, Target.BRANCH, "Deny a branch and its descendants, for good."),
-    "declare-restore": (Order.RESTORE, Target.ALL, "Say that the ledger may have lost commits."),
-    "end-restore": (Order.RESTORE, Target.ALL, "Trust the ledger for new effects, not held ones."),
+COMMANDS: dict[str, tuple[ControlKind, Target | None, str]] = {
+    "pause": (
+        ControlKind.PAUSE,
+        None,
+        "Make sends wait. Requests are still accepted, and probes go on.",
+    ),
+    "resume": (ControlKind.PAUSE, None, "Lift a pause."),
+    "block": (ControlKind.BLOCK, None, "Deny requests, including those that already wait."),
+    "unblock": (ControlKind.BLOCK, None, "Lift a block."),
+    "revoke-grant": (
+        ControlKind.BLOCK,
+        Target.GRANT,
+        "Deny every request made under a grant, for good.",
+    ),
+    "cancel-branch": (
+        ControlKind.BLOCK,
+        Target.BRANCH,
+        "Deny a branch and its descendants, for good.",
+    ),
+    "declare-restore": (
+        ControlKind.RESTORE,
+        Target.ALL,
+        "Say that the ledger may have lost commits.",
+    ),
+    "end-restore": (
+        ControlKind.RESTORE,
+        Target.ALL,
+        "Trust the ledger for new effects, not held ones.",
+    ),
 }
-"""By command: its order, its target unless the operator chooses one, and its meaning."""
+"""By command: its kind, its target unless the operator chooses one, and its meaning."""
 LIFTING = ("resume", "unblock", "end-restore")

@@ -3,14 +3,14 @@
 from enum import StrEnum
 from typing import TypeAlias
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from onceward.core.model.answers import Answer, HttpRequest, Match, Sight, Sighting
+from onceward.core.model.answers import Answer, HttpRequest, Match, ProbeResult, SightVerdict
 from onceward.core.model.callers import Caller, Signature, Undoing
 from onceward.core.model.identity import Subject
 from onceward.core.model.states import FindingKind, Hold, OutcomeKind, Stage, State
 from onceward.core.model.stored import Frozen
-from onceward.core.model.stubs import Stub
+from onceward.core.model.tombstones import Tombstone
 
 
 class Verdict(StrEnum):
@@ -44,7 +44,7 @@ class Pruned(_Fact, frozen=True, tag="pruned"):
 
     subject: Subject
     destination: str
-    stub: Stub
+    tombstone: Tombstone = field(name="stub")
 
 
 class Named(_Fact, frozen=True, tag="named"):
@@ -66,7 +66,7 @@ class Accepted(_Fact, frozen=True, tag="accepted"):
 
 
 class Awaited(_Fact, frozen=True, tag="awaited"):
-    """A workflow now owns it. A decision says as much, so this is for a turn that makes none."""
+    """A workflow now owns it. A decision says as much, so this is for when none is made."""
 
     caller: Caller
 
@@ -95,13 +95,13 @@ class ResultAwaited(_Fact, frozen=True, tag="result_awaited"):
     """The ledger has a result, which the activity can't read or can't return."""
 
 
-class Inherited(_Fact, frozen=True, tag="inherited"):
+class CutoverNoted(_Fact, frozen=True, tag="inherited"):
     """A retry came whose earlier attempts may have been made by code without Onceward."""
 
     request_id: str = ""
 
 
-class Resembled(_Fact, frozen=True, tag="resembled"):
+class LookalikeFound(_Fact, frozen=True, tag="resembled"):
     """It may be another effect, under another spelling or name."""
 
     other: Subject
@@ -128,12 +128,12 @@ class Reinstated(_Fact, frozen=True, tag="reinstated"):
 
 
 class Decided(_Fact, frozen=True, tag="decided"):
-    """The gate ran. `told` is the caller's answer when no send followed."""
+    """The gate ran. `outcome` is the caller's answer when no send followed."""
 
     number: int
     caller: Caller
     checks: tuple[Check, ...]
-    told: OutcomeKind | None = None
+    outcome: OutcomeKind | None = field(default=None, name="told")
     message: str = ""
     variant: str | None = None
 
@@ -166,7 +166,7 @@ class Answered(_Fact, frozen=True, tag="answered"):
     token: str
     reference: str
     answer: Answer
-    look: bool = False
+    needs_probe: bool = field(default=False, name="look")
     """It names no object, and a probe can."""
     requests: tuple[HttpRequest, ...] = ()
 
@@ -178,10 +178,10 @@ class Expired(_Fact, frozen=True, tag="expired"):
 
 class Probed(_Fact, frozen=True, tag="probed"):
     began: float
-    sighting: Sighting
+    result: ProbeResult = field(name="sighting")
     counts: bool = False
     """An absence seen late enough to count towards `LOST`."""
-    sight: Sight | None = None
+    sight: SightVerdict | None = None
     """For an absence that could permit a send."""
     stamps: dict[str, str] = {}
     """The forms in which references were found that no claim remembers."""
@@ -194,7 +194,7 @@ class Probed(_Fact, frozen=True, tag="probed"):
 class Swept(_Fact, frozen=True, tag="swept"):
     """A sweep of the destination saw more than the ledger knew."""
 
-    sighting: Sighting
+    result: ProbeResult = field(name="sighting")
 
 
 class Notified(_Fact, frozen=True, tag="notified"):
@@ -237,7 +237,7 @@ class Released(Signed, frozen=True, tag="released"):
     pass
 
 
-class Distinguished(Signed, frozen=True, tag="distinguished"):
+class MarkedDistinct(Signed, frozen=True, tag="distinguished"):
     """It is not the effect that it resembles."""
 
 
@@ -292,7 +292,7 @@ Action: TypeAlias = (
     Cancelled
     | Approved
     | Released
-    | Distinguished
+    | MarkedDistinct
     | ProbeRequested
     | MarkedDone
     | Adopted
@@ -313,8 +313,8 @@ Event: TypeAlias = (
     | Withdrawn
     | Renewed
     | ResultAwaited
-    | Inherited
-    | Resembled
+    | CutoverNoted
+    | LookalikeFound
     | Linked
     | Reinstated
     | Decided

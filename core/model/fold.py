@@ -17,36 +17,36 @@ from onceward.core.model.answers import (
     Ok,
     Present,
     Rejected,
-    Sight,
+    SightVerdict,
 )
 from onceward.core.model.callers import Caller
 from onceward.core.model.events import Entry, Event, Progressed
 from onceward.core.model.possible_sends import any_unverified, in_record
 from onceward.core.model.record import (
     Attempt,
+    AttemptStatus,
     Cancel,
     Ending,
     Failure,
-    Fate,
     Finding,
+    Generation,
     LastClaim,
     Nobody,
     Open,
     Probes,
     Proof,
     Record,
-    Round,
     Seen,
     Sends,
     Service,
     Source,
     Workflow,
 )
+from onceward.core.model.rehydration import rehydrate
 from onceward.core.model.states import OPEN, FindingKind, Hold, OutcomeKind, Stage, State
-from onceward.core.model.thawing import thaw
 from onceward.core.rules import rule
 
-HEARD = 16
+RECENT_ANSWERS = 16
 # What a probe proves is followed by a finding, which is not routine.
 _ROUTINE = (
     events.Probed,
@@ -69,8 +69,8 @@ def fold(effect_id: str, entries: Iterable[Entry]) -> Record:
     return record
 
 
-def heard_key(request_id: str, told: OutcomeKind) -> str:
-    return f"{told}:{request_id}"
+def answer_key(request_id: str, outcome: OutcomeKind) -> str:
+    return f"{outcome}:{request_id}"
 
 
 def apply(record: Record, event: Event, at: float) -> State | None:
@@ -78,7 +78,7 @@ def apply(record: Record, event: Event, at: float) -> State | None:
     record.version += 1
     record.updated_at = at
     if not isinstance(event, _ROUTINE):
-        record.news = record.version
+        record.notable_version = record.version
     if (caller := getattr(event, "caller", None)) and caller.token not in (None, *record.askers):
         record.askers.append(caller.token)
     if caller and caller.activity and caller.workflow_id:
@@ -86,20 +86,20 @@ def apply(record: Record, event: Event, at: float) -> State | None:
     waiting = record.open or Open(Nobody())
     match event:
         case events.Pruned():
-            thaw(record, event, at)
+            rehydrate(record, event, at)
         case events.Named():
-            if record.round.sends and record.destination != event.destination:
-                record.round.sends.elsewhere = True
+            if record.generation.sends and record.destination != event.destination:
+                record.generation.sends.elsewhere = True
             record.subject, record.destination = event.subject, event.destination
             record.created_at = record.created_at or at
         case events.Bound():
-            record.binding, record.round.bound_at = event, record.round.bound_at or at
+            record.binding, record.generation.bound_at = event, record.generation.bound_at or at
         case events.Accepted():
             others = (caller for caller in record.accepted if not event.caller.covers(caller))
             waiting.owner = Service((*others, event.caller))
-            waiting.stirred = record.decisions > 0
+            waiting.needs_wake = record.decisions > 0
         case events.Awaited():
-            waiting.owner, waiting.stirred = Workflow(event.caller), False
+            waiting.owner, waiting.needs_wake = Workflow(event.caller), False
             _start_waiting(record, waiting, event.caller)
         case events.Left():
             if isinstance(waiting.owner, Workflow):
@@ -108,18 +108,20 @@ def apply(record: Record, event: Event, at: float) -> State | None:
         case events.Withdrawn():
             _withdrawn(record, waiting, event)
         case events.Renewed():
-            current = record.round
+            current = record.generation
             current.end, current.bound_at, current.probes = None, at, Probes()
             current.approved, current.past_budget = None, False
             if current.sends:
                 current.sends.losses, current.sends.permit = 0, False
         case events.ResultAwaited():
             record.awaits_result = event.caller
-        case events.Inherited():
-            record.round.inherited_at = at
-            if event.request_id:  # Or its next turn would begin the inquiry again.
-                record.heard = [*record.heard, f"inherited:{event.request_id}"][-HEARD:]
-        case events.Resembled():
+        case events.CutoverNoted():
+            record.generation.cutover_at = at
+            if event.request_id:  # Or its next transition would begin the inquiry again.
+                record.recent_answers = [*record.recent_answers, f"inherited:{event.request_id}"][
+                    -RECENT_ANSWERS:
+                ]
+        case events.LookalikeFound():
             record.resembles = event
         case events.Linked():
             record.reverses = event.reverses
@@ -129,33 +131,33 @@ def apply(record: Record, event: Event, at: float) -> State | None:
             record.proof = record.proof or record.undone[event.by]
             del record.undone[event.by]
             if record.failure and record.failure.ending is Ending.REVERSED:
-                record.round.end = None
+                record.generation.end = None
         case events.Decided():
             _decided(record, waiting, event)
         case events.Held():
-            waiting.held, waiting.stirred, record.round.waited = event, False, True
-            record.round.probes.awaited |= event.hold is Hold.PROBE
+            waiting.held, waiting.needs_wake, record.generation.waited = event, False, True
+            record.generation.probes.awaited |= event.hold is Hold.PROBE
         case events.Claimed():
             _claimed(record, event, at)
             if (sender := record.sender) and sender.activity:
                 waiting.claims[sender.request_id] = waiting.claims.get(sender.request_id, 0) + 1
-            waiting.held, waiting.stirred = None, False
+            waiting.held, waiting.needs_wake = None, False
         case events.Answered():
             _answered(record, event, at)
         case events.Expired():
             if attempt := record.attempt(event.token):
-                attempt.fate = Fate.DOUBTFUL
+                attempt.status = AttemptStatus.DOUBTFUL
         case events.Probed():
             _probed(record, waiting, event, at)
         case events.Swept():
-            if isinstance(event.sighting, Present):
-                _present(record, event.sighting.matches, Source.PROBE, at)
+            if isinstance(event.result, Present):
+                _present(record, event.result.matches, Source.PROBE, at)
         case events.Notified(match=None):
-            record.round.probes.wanted = record.round.notified_at = at
+            record.generation.probes.wanted = record.generation.notified_at = at
         case events.Notified():
             _present(record, filter(None, [event.match]), Source.PROBE, at)
         case events.Progressed():
-            record.round.progress = event
+            record.generation.progress = event
         case events.Found():
             _found(record, waiting, event, at)
         case events.WatchEnded():
@@ -170,23 +172,25 @@ def apply(record: Record, event: Event, at: float) -> State | None:
 
 
 def _decided(record: Record, waiting: Open, event: events.Decided) -> None:
-    caller, told, owner = event.caller, event.told, waiting.owner
+    caller, outcome, owner = event.caller, event.outcome, waiting.owner
     record.decisions = event.number
-    if told is None:
+    if outcome is None:
         record.sender = caller
     else:
-        record.heard = [*record.heard, heard_key(caller.request_id, told)][-HEARD:]
-    if told is OutcomeKind.DENIED:
+        record.recent_answers = [*record.recent_answers, answer_key(caller.request_id, outcome)][
+            -RECENT_ANSWERS:
+        ]
+    if outcome is OutcomeKind.DENIED:
         if others := tuple(each for each in record.accepted if each != caller):
             waiting.owner = Service(others)
         elif record.asked_by(caller):
             rival = None if waiting.rival == caller else waiting.rival
-            waiting.owner, waiting.rival, waiting.stirred = Nobody(rival), None, bool(rival)
+            waiting.owner, waiting.rival, waiting.needs_wake = Nobody(rival), None, bool(rival)
             waiting.held = waiting.held if rival else None
-    elif not (told and told.final):
+    elif not (outcome and outcome.final):
         _start_waiting(record, waiting, caller)
         if isinstance(owner, Nobody):
-            waiting.owner, waiting.stirred = Workflow(caller), False
+            waiting.owner, waiting.needs_wake = Workflow(caller), False
         elif not record.asked_by(caller) and not (waiting.rival and waiting.rival.covers(caller)):
             waiting.rival = caller
 
@@ -195,9 +199,9 @@ def _decided(record: Record, waiting: Open, event: events.Decided) -> None:
 def _withdrawn(record: Record, waiting: Open, event: events.Withdrawn) -> None:
     caller = event.caller
     if caller.request_id not in record.withdrawn:
-        record.withdrawn = [*record.withdrawn, caller.request_id][-HEARD:]
+        record.withdrawn = [*record.withdrawn, caller.request_id][-RECENT_ANSWERS:]
     if event.closes:
-        record.round.end = Cancel(f"{caller.workflow_id or 'its caller'}: withdrawn", True)
+        record.generation.end = Cancel(f"{caller.workflow_id or 'its caller'}: withdrawn", True)
     else:
         _stop_waiting(waiting, caller)
 
@@ -214,14 +218,16 @@ def _start_waiting(record: Record, waiting: Open, caller: Caller) -> None:
 def _stop_waiting(waiting: Open, caller: Caller) -> None:
     waiting.guarded = [each for each in waiting.guarded if each != caller]
     if waiting.owner == Workflow(caller):  # Another may be asleep, and take its place.
-        waiting.owner, waiting.stirred = Nobody(caller), True
+        waiting.owner, waiting.needs_wake = Nobody(caller), True
     if isinstance(waiting.owner, Nobody) and waiting.guarded:
         waiting.owner = Workflow(waiting.guarded[0])
 
 
 def _claimed(record: Record, event: events.Claimed, at: float) -> None:
-    record.attempts[:] = [each for each in record.attempts if each.fate is not Fate.TAKEN]
-    record.round.budgets = tuple(sorted({*record.round.budgets, *event.budgets}))
+    record.attempts[:] = [
+        each for each in record.attempts if each.status is not AttemptStatus.TAKEN
+    ]
+    record.generation.budgets = tuple(sorted({*record.generation.budgets, *event.budgets}))
     if event.stamp:
         record.stamps[record.reference] = event.stamp
     else:
@@ -236,39 +242,41 @@ def _claimed(record: Record, event: events.Claimed, at: float) -> None:
             request_id=record.sender.request_id if record.sender else "",
             claimed_at=at,
             deadline=event.deadline,
-            fate=Fate.OPEN,
+            status=AttemptStatus.OPEN,
             replay=event.replay,
             permitted=record.permit,
         )
     )
     deadline = max(record.last_claim.deadline, event.deadline)
     record.last_claim = LastClaim(event.attempt, at, deadline)
-    sends = record.round.sends = record.round.sends or Sends(at, 0, keyed=True)
+    sends = record.generation.sends = record.generation.sends or Sends(at, 0, keyed=True)
     sends.count, sends.account = sends.count + 1, event.account
     sends.keyed = sends.keyed and event.keyed
     # A replay spends it too: what the operator saw says nothing of a send made since.
     sends.permit = False
-    record.round.probes.first_counted = record.round.probes.blind_at = 0
-    record.round.probes.blindness = None
+    record.generation.probes.first_counted = record.generation.probes.blind_at = 0
+    record.generation.probes.blindness = None
 
 
 def _answered(record: Record, event: events.Answered, at: float) -> None:
-    attempt, sends = record.attempt(event.token), record.round.sends
+    attempt, sends = record.attempt(event.token), record.generation.sends
     match answer := event.answer:
         case Ok():
             if attempt:
-                attempt.fate = Fate.OK
+                attempt.status = AttemptStatus.OK
             _present(record, [Match(answer.id, answer.result, event.reference)], Source.REPLY, at)
         case Ambiguous():
-            if attempt and attempt.fate is Fate.OPEN:
-                attempt.fate, attempt.refusal = Fate.DOUBTFUL, answer.refusal
+            if attempt and attempt.status is AttemptStatus.OPEN:
+                attempt.status, attempt.refusal = AttemptStatus.DOUBTFUL, answer.refusal
                 if sends:
                     sends.answered_at, sends.retry_after = at, 0
                     sends.keyed = sends.keyed and not answer.stored
         case Exists():
             if attempt:
                 _exists(record, attempt, at)
-                record.round.probes.wanted = at if event.look else record.round.probes.wanted
+                record.generation.probes.wanted = (
+                    at if event.needs_probe else record.generation.probes.wanted
+                )
         case NotSent() | Rejected():
             if attempt:
                 _refused(record, attempt, answer, at)
@@ -280,18 +288,18 @@ def _answered(record: Record, event: events.Answered, at: float) -> None:
 def _exists(record: Record, attempt: Attempt, at: float) -> None:
     # After a reopening, the name may be held by the object that was reversed.
     others = [each for each in record.attempts_in_doubt if each is not attempt]
-    if record.proof or (others and not (record.reopenings or record.round.met)):
+    if record.proof or (others and not (record.reopenings or record.generation.met)):
         record.attempts.remove(attempt)
         _present(record, [] if record.proof else [Match()], Source.REPLY, at)
         return
-    attempt.fate, record.round.met = Fate.TAKEN, True
-    if sends := record.round.sends:
+    attempt.status, record.generation.met = AttemptStatus.TAKEN, True
+    if sends := record.generation.sends:
         sends.answered_at, sends.keyed = at, False
 
 
 @rule("a refusal covers only its own attempt")
 def _refused(record: Record, attempt: Attempt, answer: NotSent | Rejected, at: float) -> None:
-    current, waiting = record.round, record.open
+    current, waiting = record.generation, record.open
     record.attempts.remove(attempt)
     if isinstance(answer, Rejected) and answer.stored and attempt.replay:
         record.attempts[:] = [it for it in record.attempts if it.reference != attempt.reference]
@@ -302,31 +310,31 @@ def _refused(record: Record, attempt: Attempt, answer: NotSent | Rejected, at: f
         sends.retry_after = answer.retry_after or 0
         sends.permit |= attempt.permitted and attempt.number == record.last_claim.number
     if not record.attempts_in_doubt:
-        waiting.stirred, waiting.held = waiting.stirred or waiting.held is not None, None
+        waiting.needs_wake, waiting.held = waiting.needs_wake or waiting.held is not None, None
         if isinstance(answer, Rejected) and current.end is None:
             current.end = Failure(Ending.REJECTED, answer.reason)
 
 
 def _probed(record: Record, waiting: Open, event: events.Probed, at: float) -> None:
-    probes = record.round.probes
+    probes = record.generation.probes
     probes.first, probes.latest = probes.first or event.began, max(probes.latest, event.began)
-    if not isinstance(event.sighting, Indeterminate):
+    if not isinstance(event.result, Indeterminate):
         probes.answered = max(probes.answered, event.began)
     if event.began >= probes.wanted:
         probes.wanted = 0
     record.void += event.void
-    cleared = probes.blindness is Sight.UNCLEAR and isinstance(event.sighting, Absent)
+    cleared = probes.blindness is SightVerdict.UNCLEAR and isinstance(event.result, Absent)
     if event.sight and not event.sight.allows_absence:
         probes.blind_at, probes.first_counted = probes.blind_at or at, 0
         probes.blindness = event.sight
     elif (event.sight or cleared) and probes.blind_at:
         probes.blind_at, probes.blindness = 0, None
         if record.hold is Hold.BLIND:
-            waiting.held, waiting.stirred = None, True
-    if isinstance(event.sighting, Present):
+            waiting.held, waiting.needs_wake = None, True
+    if isinstance(event.result, Present):
         record.stamps |= event.stamps
-        _present(record, event.sighting.matches, Source.PROBE, at)
-    elif isinstance(event.sighting, Absent):
+        _present(record, event.result.matches, Source.PROBE, at)
+    elif isinstance(event.result, Absent):
         probes.narrow = event.narrow
         if not (probes.blind_at or event.narrow):
             probes.latest_absent = max(probes.latest_absent, event.began)
@@ -345,12 +353,16 @@ def _present(record: Record, matches: Iterable[Match], source: Source, at: float
             seen.ids.append(match.id)
         tally[reference] += 1
         sent = [attempt for attempt in record.attempts if attempt.reference == reference]
-        receipts = sum(attempt.fate is Fate.OK and not attempt.replay for attempt in sent)
+        receipts = sum(
+            attempt.status is AttemptStatus.OK and not attempt.replay for attempt in sent
+        )
         seen.count = max(seen.count, len(seen.ids), tally[reference], receipts)
         if record.proof is None and record.copies > 0:
             # The credit goes to one request: the first whose attempt can have made the object.
-            able = (each for each in sent if each.fate is not Fate.TAKEN)
-            author = min(able, key=lambda attempt: attempt.fate is Fate.LOST, default=None)
+            able = (each for each in sent if each.status is not AttemptStatus.TAKEN)
+            author = min(
+                able, key=lambda attempt: attempt.status is AttemptStatus.LOST, default=None
+            )
             record.proof = Proof(
                 source,
                 reference,
@@ -378,25 +390,25 @@ def _prove_by_another(record: Record) -> None:
     if proof and standing and (proof.reference, proof.destination_id) not in standing:
         reference, id_ = standing[0]
         record.proof = replace(proof, reference=reference, destination_id=id_, result=None)
-        record.round.progress = Progressed(Stage.PENDING, None, 0)
+        record.generation.progress = Progressed(Stage.PENDING, None, 0)
 
 
-@rule("an earlier round's failure settles no later send")
+@rule("an earlier generation's failure settles no later send")
 def _doubt_outlasts(record: Record, event: events.Reversed) -> bool:
     return bool(event.failed and event.failed != record.reference and record.attempts_in_doubt)
 
 
 def _found(record: Record, waiting: Open, event: events.Found, at: float) -> None:
     record.findings.append(Finding(len(record.findings) + 1, event.finding, at, event.detail))
-    if event.finding is FindingKind.LOST and (sends := record.round.sends):
-        _count_loss(record.round, sends, record.attempts_in_doubt)
+    if event.finding is FindingKind.LOST and (sends := record.generation.sends):
+        _count_loss(record.generation, sends, record.attempts_in_doubt)
         for attempt in record.attempts_in_doubt:
-            attempt.fate = Fate.LOST
-        record.round.probes.first_counted = 0
+            attempt.status = AttemptStatus.LOST
+        record.generation.probes.first_counted = 0
         record.watched_since, waiting.held = at, None
 
 
-def _count_loss(current: Round, sends: Sends, lost: list[Attempt]) -> None:
+def _count_loss(current: Generation, sends: Sends, lost: list[Attempt]) -> None:
     """Absence bears out a refusal that the watch did not believe."""
     refusals = [attempt.refusal for attempt in lost]
     if refusals and isinstance(refusals[-1], Rejected):
@@ -406,7 +418,7 @@ def _count_loss(current: Round, sends: Sends, lost: list[Attempt]) -> None:
 
 
 def _acted(record: Record, waiting: Open, event: events.Action, at: float) -> None:
-    current, signature = record.round, event.signature
+    current, signature = record.generation, event.signature
     said = f"{signature.by}: {signature.reason}"
     match event:
         case events.Cancelled():
@@ -419,7 +431,7 @@ def _acted(record: Record, waiting: Open, event: events.Action, at: float) -> No
             current.approved, waiting.held = event.digest, None
         case events.Released():
             current.released_at, waiting.held = at, None
-        case events.Distinguished():
+        case events.MarkedDistinct():
             record.resembles, record.distinct, waiting.held = None, True, None
         case events.ProbeRequested():
             current.probes.wanted = at
@@ -456,8 +468,8 @@ def _acted(record: Record, waiting: Open, event: events.Action, at: float) -> No
                 record.earlier[record.reference] = record.binding.digest
             record.reopenings += 1
             carried = any_unverified(in_record(record))
-            fresh = Round(Probes(), inherited_at=current.inherited_at if carried else 0)
-            record.round, record.binding, record.erased = fresh, None, False
+            fresh = Generation(Probes(), cutover_at=current.cutover_at if carried else 0)
+            record.generation, record.binding, record.erased = fresh, None, False
             record.pruned = False
         case events.Resolved():
             record.findings[event.finding - 1].resolution = event

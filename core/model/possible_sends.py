@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from enum import Enum, auto
 from typing import NamedTuple
 
-from onceward.core.model.record import Fate, Record
+from onceward.core.model.record import AttemptStatus, Record
 
 
 class Cause(Enum):
@@ -56,14 +56,14 @@ class PossibleSend(NamedTuple):
 
 def in_record(record: Record) -> list[PossibleSend]:
     """All but `RESTORE`, which no record shows. `restore.possible_sends` adds that."""
-    current, sends = record.round, list[PossibleSend]()
+    current, sends = record.generation, list[PossibleSend]()
     for attempt in record.attempts:
         # An object that was seen answers for its reference, unless the effect is open again.
         awaited = bool(record.open) and attempt.reference == record.reference
         if attempt.in_doubt and (awaited or attempt.reference not in record.seen):
-            cause = Cause.NAME_TAKEN if attempt.fate is Fate.TAKEN else Cause.UNANSWERED
+            cause = Cause.NAME_TAKEN if attempt.status is AttemptStatus.TAKEN else Cause.UNANSWERED
             sends.append(PossibleSend(cause, attempt.reference))
-    if current.inherited_at > current.released_at and not record.seen:
+    if current.cutover_at > current.released_at and not record.seen:
         sends.append(PossibleSend(Cause.CUTOVER, record.reference))
     if current.unverified:
         sends.append(PossibleSend(Cause.CANCELLED_AFTER_RESTORE, record.reference))
@@ -74,7 +74,8 @@ def _resent(record: Record) -> list[PossibleSend]:
     sent = Counter(
         attempt.reference
         for attempt in record.attempts
-        if attempt.fate in (Fate.OPEN, Fate.DOUBTFUL, Fate.OK) and not attempt.replay
+        if attempt.status in (AttemptStatus.OPEN, AttemptStatus.DOUBTFUL, AttemptStatus.OK)
+        and not attempt.replay
     )
     return [
         PossibleSend(Cause.RESENT, reference)

@@ -3,15 +3,15 @@
 from enum import StrEnum
 from typing import TypeAlias
 
-from onceward.core.model.answers import RAISED, NotSent, Rejected, Sight
+from onceward.core.model.answers import RAISED, NotSent, Rejected, SightVerdict
 from onceward.core.model.callers import Caller, Undoing
-from onceward.core.model.events import Bound, Held, Progressed, Resembled, Resolved
+from onceward.core.model.events import Bound, Held, LookalikeFound, Progressed, Resolved
 from onceward.core.model.identity import REFERENCE, Subject, reference_of
 from onceward.core.model.states import Attention, FindingKind, Hold, OutcomeKind, Stage, State
 from onceward.core.model.stored import FORMAT, Frozen, Stored
 
 
-class Fate(StrEnum):
+class AttemptStatus(StrEnum):
     OPEN = "open"
     DOUBTFUL = "doubtful"
     OK = "ok"
@@ -29,7 +29,7 @@ class Attempt(Stored):
     request_id: str
     claimed_at: float
     deadline: float
-    fate: Fate
+    status: AttemptStatus
     replay: bool = False
     permitted: bool = False
     refusal: Rejected | NotSent | None = None
@@ -37,7 +37,7 @@ class Attempt(Stored):
 
     @property
     def in_doubt(self) -> bool:
-        return self.fate in (Fate.OPEN, Fate.DOUBTFUL, Fate.TAKEN)
+        return self.status in (AttemptStatus.OPEN, AttemptStatus.DOUBTFUL, AttemptStatus.TAKEN)
 
 
 class Seen(Stored):
@@ -133,7 +133,7 @@ class Open(Stored):
     held: Held | None = None
     rival: Caller | None = None
     """Another request that was told to wait, in case the owner's is denied."""
-    stirred: bool = False
+    needs_wake: bool = False
     """Something has given a sleeping workflow work, so it must be woken."""
     guarded: list[Caller] = []
     """The guarded activities that wait for it. When the owner goes, the next takes its place."""
@@ -171,7 +171,7 @@ class Probes(Stored):
     """When that one was recorded."""
     blind_at: float = 0
     """When a sight check failed, if none has passed since."""
-    blindness: Sight | None = None
+    blindness: SightVerdict | None = None
     narrow: bool = False
     awaited: bool = False
     """Its first send has been held for want of an answer."""
@@ -179,7 +179,7 @@ class Probes(Stored):
     """When an operator asked for one that has not been made yet."""
 
 
-class Round(Stored):
+class Generation(Stored):
     """What belongs to the current reference. Reopening starts a new one."""
 
     probes: Probes
@@ -195,7 +195,7 @@ class Round(Stored):
     released_at: float = 0
     met: bool = False
     """The destination has said that it holds the name, when nothing of ours was in doubt."""
-    inherited_at: float = 0
+    cutover_at: float = 0
     waited: bool = False
     """It has been held, which explains why Temporal runs its activity again."""
     unverified: bool = False
@@ -212,7 +212,7 @@ class LastClaim(Frozen, frozen=True):
 class Record(Stored):
     format: int
     subject: Subject
-    round: Round
+    generation: Generation
     destination: str = ""
     version: int = 0
     created_at: float = 0
@@ -237,12 +237,12 @@ class Record(Stored):
     undone: dict[str, Proof] = {}
     """The objects that other effects have reversed, by the id of each of those."""
     updated_at: float = 0
-    news: int = 0
+    notable_version: int = 0
     """The last version that could change a person's mind. Routine probes and repeats don't."""
     decisions: int = 0
     askers: list[str] = []
     """The names of the tokens that have asked for it."""
-    heard: list[str] = []
+    recent_answers: list[str] = []
     """The latest answers given, so that a polling caller is recorded once."""
     workflow: str | None = None
     """The last whose guarded activity asked for it."""
@@ -253,13 +253,13 @@ class Record(Stored):
     """The digest of an operator's, which is kept although the effect was erased before."""
     void: list[str] = []
     """Objects that its probe finds, and that were void before it was sent."""
-    resembles: Resembled | None = None
+    resembles: LookalikeFound | None = None
     """The effect that it may repeat, until a person says that it does not."""
     distinct: bool = False
 
     @classmethod
     def blank(cls, effect_id: str) -> "Record":
-        return cls(FORMAT, Subject(effect_id, "", "", {}), Round(Probes()))
+        return cls(FORMAT, Subject(effect_id, "", "", {}), Generation(Probes()))
 
     @property
     def effect_id(self) -> str:
@@ -298,7 +298,7 @@ class Record(Stored):
     def why(self, hold: Hold) -> str:
         if hold is Hold.LOOKALIKE and self.resembles:
             return f"{hold.why} It looks like {self.resembles}."
-        blindness = self.round.probes.blindness if hold is Hold.BLIND else None
+        blindness = self.generation.probes.blindness if hold is Hold.BLIND else None
         return f"{hold.why} {blindness.why}" if blindness else hold.why
 
     @property
@@ -308,22 +308,22 @@ class Record(Stored):
 
     @property
     def progress(self) -> Stage | None:
-        latest = self.round.progress
+        latest = self.generation.progress
         stands = latest and (latest.stage is Stage.FAILED) == (self.proof is None)
         return latest.stage if latest and stands else None
 
     @property
     def failure(self) -> Failure | None:
-        return self.round.end if isinstance(self.round.end, Failure) else None
+        return self.generation.end if isinstance(self.generation.end, Failure) else None
 
     @property
     def cancellation(self) -> str | None:
-        end = self.round.end
+        end = self.generation.end
         return f"it was cancelled by {end.reason}" if isinstance(end, Cancel) else None
 
     @property
     def renewable(self) -> bool:
-        end = self.round.end
+        end = self.generation.end
         return isinstance(end, Cancel) and end.renewable and not self.proof
 
     @property
@@ -338,7 +338,7 @@ class Record(Stored):
 
     @property
     def permit(self) -> bool:
-        return bool(self.round.sends and self.round.sends.permit)
+        return bool(self.generation.sends and self.generation.sends.permit)
 
     @property
     def attempts_in_doubt(self) -> list[Attempt]:
@@ -349,10 +349,12 @@ class Record(Stored):
     @property
     def witness(self) -> Sends | None:
         """Its sends, if the destination itself has shown that a probe must be able to find it."""
-        proof, sends = self.proof, self.round.sends
-        told = proof and proof.source is not Source.OPERATOR and proof.reference == self.reference
+        proof, sends = self.proof, self.generation.sends
+        outcome = (
+            proof and proof.source is not Source.OPERATOR and proof.reference == self.reference
+        )
         gone = self.erased or self.reversals or (sends and sends.elsewhere)
-        return (sends or Sends(0, 0, keyed=False)) if told and not gone else None
+        return (sends or Sends(0, 0, keyed=False)) if outcome and not gone else None
 
     @property
     def copies(self) -> int:
@@ -363,10 +365,10 @@ class Record(Stored):
         """None if no request was ever accepted: the record holds only denials, or an orphan."""
         if self.proof:
             return State.SETTLED_COMMITTED
-        if isinstance(end := self.round.end, Failure):
+        if isinstance(end := self.generation.end, Failure):
             return State.SETTLED_FAILED
         if self.attempts and (doubts := self.attempts_in_doubt):
-            sending = any(attempt.fate is Fate.OPEN for attempt in doubts)
+            sending = any(attempt.status is AttemptStatus.OPEN for attempt in doubts)
             return State.DISPATCHED if sending else State.AMBIGUOUS
         if end:
             return State.CANCELLED
@@ -383,7 +385,7 @@ class Record(Stored):
     @property
     def unowned(self) -> bool:
         """Whether it could be sent, resent or replayed, if its caller had not gone."""
-        owner, current = self.owner, self.round
+        owner, current = self.owner, self.generation
         if not (isinstance(owner, Nobody) and owner.caller) or current.end:
             return False
         state, keyed = self.state, bool(current.sends and current.sends.keyed)
@@ -401,17 +403,19 @@ class Record(Stored):
 
     @property
     def watched(self) -> bool:
-        return bool(self.watched_since or self.round.probes.wanted)
+        return bool(self.watched_since or self.generation.probes.wanted)
 
     @property
     def needs_reconciler(self) -> bool:
         # Only a reply is sure to have said whether there is progress to follow.
         unheard = self.proof and self.proof.source is not Source.REPLY and self.attempts
         waited_for = self.open or self.awaits_result
-        return bool(waited_for or self.watched or unheard or (self.proof and self.round.progress))
+        return bool(
+            waited_for or self.watched or unheard or (self.proof and self.generation.progress)
+        )
 
     def unchanged_since(self, seen: int) -> bool:
-        return self.news <= seen <= self.version
+        return self.notable_version <= seen <= self.version
 
     def asked_by(self, caller: Caller) -> bool:
         """Whether this request is the one, or one of those, for which it would be sent."""
@@ -421,15 +425,19 @@ class Record(Stored):
     def knows(self, request_id: str) -> bool:
         callers = (self.sender, *self.accepted, getattr(self.owner, "caller", None))
         asked = any(caller and caller.request_id == request_id for caller in callers)
-        heard = any(key.partition(":")[2] == request_id for key in self.heard)
+        recent_answers = any(key.partition(":")[2] == request_id for key in self.recent_answers)
         claimed = self.sent_for(request_id) or bool(self.open and request_id in self.open.claims)
-        return asked or heard or claimed or request_id in self.withdrawn
+        return asked or recent_answers or claimed or request_id in self.withdrawn
 
     def refused(self, request_id: str) -> bool:
         """Whether this request has had its final answer, which is that it did not happen."""
-        told = (f"{kind}:{request_id}" for kind in (OutcomeKind.DENIED, OutcomeKind.CONFLICT))
+        outcome = (f"{kind}:{request_id}" for kind in (OutcomeKind.DENIED, OutcomeKind.CONFLICT))
         closed = self.renewable and request_id in self.withdrawn
-        return closed or self.state is State.SETTLED_FAILED or any(it in self.heard for it in told)
+        return (
+            closed
+            or self.state is State.SETTLED_FAILED
+            or any(it in self.recent_answers for it in outcome)
+        )
 
     def sent_for(self, request_id: str) -> bool:
         """Whether this request has claimed a send under the current reference."""

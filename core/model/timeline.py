@@ -10,7 +10,7 @@ from onceward.core.model.callers import Caller
 from onceward.core.model.events import Entry, Event, Verdict
 
 
-class Lane(StrEnum):
+class Actor(StrEnum):
     CALLER = "caller"
     LEDGER = "ledger"
     DESTINATION = "destination"
@@ -18,7 +18,7 @@ class Lane(StrEnum):
 
 
 class Line(Struct, frozen=True):
-    lane: Lane
+    lane: Actor
     title: str
     details: tuple[str, ...] = ()
 
@@ -28,47 +28,47 @@ def describe(entry: Entry) -> Line:
     event: Event = entry.event
     match event:
         case events.Pruned():
-            return Line(Lane.LEDGER, "Pruned: its fields, its result and its story are gone")
+            return Line(Actor.LEDGER, "Pruned: its fields, its result and its story are gone")
         case events.Named(subject=subject):
             facts = ", ".join(f"{field} = {value}" for field, value in subject.identity.items())
-            return Line(Lane.CALLER, f"Named {subject.effect_type} in {subject.scope}", (facts,))
+            return Line(Actor.CALLER, f"Named {subject.effect_type} in {subject.scope}", (facts,))
         case events.Bound():
-            return Line(Lane.LEDGER, f"Recorded with payload {event.digest[:12]}")
+            return Line(Actor.LEDGER, f"Recorded with payload {event.digest[:12]}")
         case events.Accepted():
-            return Line(Lane.CALLER, "Accepted by the service", _caller(event.caller))
+            return Line(Actor.CALLER, "Accepted by the service", _caller(event.caller))
         case events.Awaited():
-            return Line(Lane.CALLER, "Awaited by its workflow", _caller(event.caller))
+            return Line(Actor.CALLER, "Awaited by its workflow", _caller(event.caller))
         case events.Left():
-            return Line(Lane.CALLER, "Its workflow stopped waiting")
+            return Line(Actor.CALLER, "Its workflow stopped waiting")
         case events.Withdrawn():
-            return Line(Lane.CALLER, "Withdrawn: its activity gave up", _caller(event.caller))
+            return Line(Actor.CALLER, "Withdrawn: its activity gave up", _caller(event.caller))
         case events.Renewed():
-            return Line(Lane.CALLER, "Asked for afresh")
+            return Line(Actor.CALLER, "Asked for afresh")
         case events.ResultAwaited():
             why = [
                 "the stored one is not valid as the return type, or is too large"
             ] * event.unusable
             return Line(
-                Lane.CALLER, "Its workflow waits for a result", (*why, *_caller(event.caller))
+                Actor.CALLER, "Its workflow waits for a result", (*why, *_caller(event.caller))
             )
-        case events.Inherited():
-            return Line(Lane.CALLER, "Retried, after attempts that older code may have sent")
-        case events.Resembled():
-            return Line(Lane.LEDGER, "Looks like another", (str(event),))
+        case events.CutoverNoted():
+            return Line(Actor.CALLER, "Retried, after attempts that older code may have sent")
+        case events.LookalikeFound():
+            return Line(Actor.LEDGER, "Looks like another", (str(event),))
         case events.Linked():
-            return Line(Lane.CALLER, f"Reverses effect {event.reverses.effect_id[:12]}")
+            return Line(Actor.CALLER, f"Reverses effect {event.reverses.effect_id[:12]}")
         case events.Reinstated():
-            return Line(Lane.LEDGER, f"Stands again, since effect {event.by[:12]} does not")
+            return Line(Actor.LEDGER, f"Stands again, since effect {event.by[:12]} does not")
         case events.Decided():
             return _decision(event)
         case events.Held():
-            return Line(Lane.LEDGER, "Waiting", (event.hold.why, *filter(None, [event.why])))
+            return Line(Actor.LEDGER, "Waiting", (event.hold.why, *filter(None, [event.why])))
         case events.Claimed():
             what = f"Attempt {event.attempt} claimed" + (" to replay the key" * event.replay)
             limit = f"to be sent within {event.deadline - entry.at:.3g} s"
             form = f", as {event.stamp}" if event.stamp else ""
             return Line(
-                Lane.LEDGER,
+                Actor.LEDGER,
                 what,
                 (
                     f"by worker {event.token}, {limit}{form}",
@@ -79,30 +79,30 @@ def describe(entry: Entry) -> Line:
             line = _answer(event.attempt, event.answer)
             return Line(line.lane, line.title, (*map(_request, event.requests), *line.details))
         case events.Expired():
-            return Line(Lane.LEDGER, f"Attempt {event.attempt} expired with no answer")
+            return Line(Actor.LEDGER, f"Attempt {event.attempt} expired with no answer")
         case events.Probed():
-            return _sighting(
+            return _probe_result(
                 "Probe",
-                event.sighting,
+                event.result,
                 "late enough to count towards absence" * event.counts,
                 "it does not rule out a send that the ledger lacks" * event.narrow,
                 event.sight.why if event.sight else "",
                 f"void, and older than any send: {', '.join(event.void)}" * bool(event.void),
             )
         case events.Swept():
-            return _sighting("Sweep", event.sighting)
+            return _probe_result("Sweep", event.result)
         case events.Notified():
-            return Line(Lane.DESTINATION, "A webhook came" + ": it exists" * bool(event.match))
+            return Line(Actor.DESTINATION, "A webhook came" + ": it exists" * bool(event.match))
         case events.Progressed():
             said = f"its status is {event.status or 'not given'}"
-            return Line(Lane.DESTINATION, f"Progress: {event.stage}", (said,))
+            return Line(Actor.DESTINATION, f"Progress: {event.stage}", (said,))
         case events.Found():
-            return Line(Lane.LEDGER, f"Finding {event.finding}", (event.detail,))
+            return Line(Actor.LEDGER, f"Finding {event.finding}", (event.detail,))
         case events.WatchEnded():
-            return Line(Lane.LEDGER, "The watch for a late copy ended")
+            return Line(Actor.LEDGER, "The watch for a late copy ended")
         case _:
             signature = event.signature
-            return Line(Lane.OPERATOR, f"{_action(event)} by {signature.by}", (signature.reason,))
+            return Line(Actor.OPERATOR, f"{_action(event)} by {signature.by}", (signature.reason,))
 
 
 def _caller(caller: Caller) -> tuple[str, ...]:
@@ -117,16 +117,16 @@ def _caller(caller: Caller) -> tuple[str, ...]:
 
 def _decision(event: events.Decided) -> Line:
     stopped = next((check for check in event.checks if check.verdict is not Verdict.ALLOW), None)
-    if event.told is None:
+    if event.outcome is None:
         verdict = "allowed"
     elif stopped is None:
         verdict = "nothing sent"
     else:
         verdict = f"{'denied' if stopped.verdict is Verdict.DENY else 'held'} by {stopped.name}"
     checks = [f"{check.name}: {check.verdict} ({check.evidence})" for check in event.checks]
-    told = [f"told {event.told}: {event.message}"] if event.told else []
-    details = (*_caller(event.caller), *checks, *told)
-    return Line(Lane.LEDGER, f"Decision {event.number}: {verdict}", details)
+    outcome = [f"told {event.outcome}: {event.message}"] if event.outcome else []
+    details = (*_caller(event.caller), *checks, *outcome)
+    return Line(Actor.LEDGER, f"Decision {event.number}: {verdict}", details)
 
 
 def _request(made: answers.HttpRequest) -> str:
@@ -138,28 +138,28 @@ def _request(made: answers.HttpRequest) -> str:
 def _answer(attempt: int, answer: answers.Answer) -> Line:
     if isinstance(answer, answers.Ok):
         detail = f"id {answer.id}" if answer.id else "no id given"
-        return Line(Lane.DESTINATION, f"Attempt {attempt} succeeded", (detail,))
+        return Line(Actor.DESTINATION, f"Attempt {attempt} succeeded", (detail,))
     words = {
         answers.Rejected: "was rejected",
         answers.NotSent: "was not sent",
         answers.Exists: "met an object that is already there",
     }
     word = words.get(type(answer), "is in doubt")
-    return Line(Lane.DESTINATION, f"Attempt {attempt} {word}", (answer.reason,))
+    return Line(Actor.DESTINATION, f"Attempt {attempt} {word}", (answer.reason,))
 
 
-def _sighting(how: str, sighting: answers.Sighting, *weight: str) -> Line:
-    match sighting:
+def _probe_result(how: str, probe_result: answers.ProbeResult, *weight: str) -> Line:
+    match probe_result:
         case answers.Present(matches=matches):
             ids = ", ".join(match.id or "no id" for match in matches)
             count = f"{len(matches)} match{'es' * (len(matches) != 1)}"
-            return Line(Lane.DESTINATION, f"{how}: PRESENT, {count}", (ids,))
+            return Line(Actor.DESTINATION, f"{how}: PRESENT, {count}", (ids,))
         case answers.Absent():
-            return Line(Lane.DESTINATION, f"{how}: ABSENT", tuple(filter(None, weight)))
+            return Line(Actor.DESTINATION, f"{how}: ABSENT", tuple(filter(None, weight)))
         case answers.Indeterminate():
-            return Line(Lane.DESTINATION, f"{how}: INDETERMINATE", (sighting.reason,))
+            return Line(Actor.DESTINATION, f"{how}: INDETERMINATE", (probe_result.reason,))
         case _:
-            assert_never(sighting)
+            assert_never(probe_result)
 
 
 def _action(event: events.Action) -> str:
@@ -172,7 +172,7 @@ def _action(event: events.Action) -> str:
         case events.Adopted():
             named = f" as {event.destination_id}" if event.destination_id else ""
             return f"Happened earlier{named}, and adopted"
-        case events.Distinguished():
+        case events.MarkedDistinct():
             return "Released as a different effect"
         case events.Resolved(compensation=None):
             return f"Finding {event.finding} accepted"

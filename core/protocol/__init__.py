@@ -1,1 +1,1 @@
-"""What may happen to an effect next. Each step reads a draft and emits events."""
+"""What may happen to an effect next. Each step reads a transaction and emits events."""

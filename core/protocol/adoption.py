@@ -8,7 +8,7 @@ from onceward.core.model.effects import Intent, Route
 from onceward.core.model.states import State
 from onceward.core.protocol import objects
 from onceward.core.protocol.admit import differing
-from onceward.core.protocol.draft import Draft
+from onceward.core.protocol.transaction import Transaction
 
 
 class Adoption(StrEnum):
@@ -18,10 +18,10 @@ class Adoption(StrEnum):
 
 
 def adopt(
-    draft: Draft, route: Route, intent: Intent, found_as: str | None, by: Signature | None
+    tx: Transaction, route: Route, intent: Intent, found_as: str | None, by: Signature | None
 ) -> tuple[Adoption, str]:
     """The verdict, and how it differs. With no signature, nothing is recorded."""
-    record, proof = draft.record, draft.record.proof
+    record, proof = tx.record, tx.record.proof
     if fields := differing(record, intent):
         return Adoption.DIFFERS, f"the ledger has another {', '.join(fields)}"
     if proof and found_as and proof.destination_id not in (None, found_as):
@@ -30,11 +30,11 @@ def adopt(
         return Adoption.KNOWN, ""
     if record.state not in (None, State.PERSISTED) or record.reopenings:
         return Adoption.DIFFERS, f"the ledger has it as {record.state}; decide it by hand"
-    other = objects.holder(draft, intent.subject, route.destination, found_as, route.declaration)
+    other = objects.claimant(tx, intent.subject, route.destination, found_as, route.declaration)
     if other and found_as:
         return Adoption.DIFFERS, objects.taken(found_as, other.subject)
     if by:
-        draft.name(intent.subject, route.destination)
-        draft.bind(intent)
-        draft.emit(events.Adopted(by, found_as))
+        tx.name(intent.subject, route.destination)
+        tx.bind(intent)
+        tx.emit(events.Adopted(by, found_as))
     return Adoption.NEW, ""

@@ -3,20 +3,20 @@
 from msgspec.structs import replace
 
 from onceward.core.model.answers import Ambiguous, Answer, NotSent
-from onceward.core.model.breakers import Breaker, Easing, Tripped
+from onceward.core.model.breakers import Breaker, RampUp, Tripped
 from onceward.core.model.declaration import Declaration
 from onceward.core.model.record import Attempt
 from onceward.core.model.states import Hold
-from onceward.core.protocol import pace
-from onceward.core.protocol.draft import Draft
-from onceward.core.protocol.pace import Due, Step, Wait
+from onceward.core.protocol import timing
+from onceward.core.protocol.timing import Due, Step, Wait
+from onceward.core.protocol.transaction import Transaction
 from onceward.core.rules import rule
 
 FAILURES = 5
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 30.0
 LONGEST_QUIET = 300.0
 """The most that one `Retry-After` holds other effects."""
-EASING_RATE = 10
+RAMP_UP_RATE = 10
 """Effects a second, unless the last would then go later than `DELIVERED_WITHIN`."""
 DELIVERED_WITHIN = 36.0
 FIRST_LOOK, LONGEST_LOOK = 2.0, 10.0
@@ -27,13 +27,17 @@ _REMEMBERED = 20
 
 
 @rule("an outage holds the other sends")
-def before_sending(draft: Draft, declared: Declaration) -> Step | None:
-    breaker, now, record = _of(draft, declared), draft.now, draft.record
+def before_sending(tx: Transaction, declared: Declaration) -> Step | None:
+    breaker, now, record = _of(tx, declared), tx.now, tx.record
     phase, share = breaker.phase, int(record.effect_id[:4], 16) / 0x10000
-    if isinstance(phase, Easing):
-        turn = phase.at + share * (phase.until - phase.at)
-        return Wait(turn, Hold.BREAKER) if record.hold is Hold.BREAKER and now < turn else None
-    if phase is None or _spared(draft, breaker):
+    if isinstance(phase, RampUp):
+        release_at = phase.at + share * (phase.until - phase.at)
+        return (
+            Wait(release_at, Hold.BREAKER)
+            if record.hold is Hold.BREAKER and now < release_at
+            else None
+        )
+    if phase is None or _spared(tx, breaker):
         return None
     spread, ready_at = min(phase.pause, SPREAD), phase.trial_at
     counted = len(breaker.failed) >= FAILURES
@@ -44,54 +48,52 @@ def before_sending(draft: Draft, declared: Declaration) -> Step | None:
     if now < ready_at:
         soonest = min(ready_at, now + 0.5) if phase.trying else ready_at
         return Wait(soonest + share * spread, Hold.BREAKER)
-    unanswered = phase.answered_at < breaker.failed_at > now - pace.PATIENCE
+    unanswered = phase.answered_at < breaker.failed_at > now - timing.PATIENCE
     if declared.probes and unanswered and not breaker.quiet_until:
         later = Wait(phase.look_at + share * SPREAD, Hold.BREAKER)
         return Due.PROBE if now >= phase.look_at else later
     return None
 
 
-def not_before(draft: Draft, declared: Declaration) -> float | None:
+def not_before(tx: Transaction, declared: Declaration) -> float | None:
     """Until when there is no point in asking about an effect that it holds, and that is unsent."""
-    if draft.record.hold is not Hold.BREAKER or draft.record.round.sends:
+    if tx.record.hold is not Hold.BREAKER or tx.record.generation.sends:
         return None
-    step = before_sending(draft, declared)
+    step = before_sending(tx, declared)
     return step.until if isinstance(step, Wait) else None
 
 
-def held(draft: Draft, declared: Declaration) -> None:
-    breaker = _of(draft, declared)
-    _put(draft, declared, replace(breaker, backlog=breaker.backlog + 1))
+def held(tx: Transaction, declared: Declaration) -> None:
+    breaker = _of(tx, declared)
+    _put(tx, declared, replace(breaker, backlog=breaker.backlog + 1))
 
 
-def claimed(draft: Draft, declared: Declaration) -> None:
-    breaker = _of(draft, declared)
-    if isinstance(phase := breaker.phase, Tripped) and not _spared(draft, breaker):
-        trial_at = max(phase.trial_at, draft.now + min(declared.send_timeout, LONGEST_PAUSE))
-        _put(
-            draft, declared, replace(breaker, phase=replace(phase, trial_at=trial_at, trying=True))
-        )
+def claimed(tx: Transaction, declared: Declaration) -> None:
+    breaker = _of(tx, declared)
+    if isinstance(phase := breaker.phase, Tripped) and not _spared(tx, breaker):
+        trial_at = max(phase.trial_at, tx.now + min(declared.send_timeout, LONGEST_PAUSE))
+        _put(tx, declared, replace(breaker, phase=replace(phase, trial_at=trial_at, trying=True)))
 
 
-def probing(draft: Draft, declared: Declaration) -> None:
-    breaker = _of(draft, declared)
-    if isinstance(phase := breaker.phase, Tripped) and phase.look_at <= draft.now:
+def probing(tx: Transaction, declared: Declaration) -> None:
+    breaker = _of(tx, declared)
+    if isinstance(phase := breaker.phase, Tripped) and phase.look_at <= tx.now:
         # Each look wakes the whole backlog, which slows the healthy destinations.
-        pause = min(max(draft.now - phase.at, FIRST_LOOK), LONGEST_LOOK)
-        phase = replace(phase, look_at=draft.now + pause)
-        _put(draft, declared, replace(breaker, phase=phase))
+        pause = min(max(tx.now - phase.at, FIRST_LOOK), LONGEST_LOOK)
+        phase = replace(phase, look_at=tx.now + pause)
+        _put(tx, declared, replace(breaker, phase=phase))
 
 
-def probe_answered(draft: Draft, declared: Declaration, began: float) -> None:
-    breaker = _of(draft, declared)
+def probe_answered(tx: Transaction, declared: Declaration, began: float) -> None:
+    breaker = _of(tx, declared)
     if isinstance(phase := breaker.phase, Tripped) and began > phase.answered_at:
-        _put(draft, declared, replace(breaker, phase=replace(phase, answered_at=began)))
+        _put(tx, declared, replace(breaker, phase=replace(phase, answered_at=began)))
 
 
-def answered(draft: Draft, declared: Declaration, attempt: Attempt, answer: Answer) -> None:
+def answered(tx: Transaction, declared: Declaration, attempt: Attempt, answer: Answer) -> None:
     if not isinstance(answer, Ambiguous | NotSent):
-        return arrived(draft, declared, attempt)
-    breaker, now, subject = _of(draft, declared), draft.now, draft.record.subject
+        return arrived(tx, declared, attempt)
+    breaker, now, subject = _of(tx, declared), tx.now, tx.record.subject
     name, phase = subject.effect_id[:16], breaker.phase
     failed = (*(each for each in breaker.failed if each != name), name)[-_REMEMBERED:]
     quiet = _quiet(answer)
@@ -99,10 +101,10 @@ def answered(draft: Draft, declared: Declaration, attempt: Attempt, answer: Answ
         now + quiet if quiet else 0, breaker.quiet_until * (breaker.quiet_until > now)
     )
     if not (quiet_until or len(failed) >= FAILURES):
-        phase = phase if isinstance(phase, Easing) else None
+        phase = phase if isinstance(phase, RampUp) else None
     elif not isinstance(phase, Tripped):
-        easing = phase if phase and now < phase.until else None
-        phase = Tripped(now, quiet_until or now + FIRST_PAUSE, FIRST_PAUSE, interrupted=easing)
+        ramp_up = phase if phase and now < phase.until else None
+        phase = Tripped(now, quiet_until or now + FIRST_PAUSE, FIRST_PAUSE, interrupted=ramp_up)
     elif attempt.claimed_at > phase.at:  # A trial, and not a send that was already under way.
         pause = min(phase.pause * 2, LONGEST_PAUSE)
         phase = replace(phase, trial_at=quiet_until or now + pause, pause=pause, trying=False)
@@ -111,30 +113,30 @@ def answered(draft: Draft, declared: Declaration, attempt: Attempt, answer: Answ
     scope = subject.scope if not breaker.failed or breaker.scope == subject.scope else None
     since = breaker.since if breaker.failed else attempt.claimed_at
     facts = (failed, scope, since, now, answer.reason, quiet_until, phase, breaker.backlog)
-    _put(draft, declared, Breaker(*facts))
+    _put(tx, declared, Breaker(*facts))
     return None
 
 
 @rule("a send that arrives ends the outage")
-def arrived(draft: Draft, declared: Declaration, attempt: Attempt) -> None:
-    breaker, now = _of(draft, declared), draft.now
+def arrived(tx: Transaction, declared: Declaration, attempt: Attempt) -> None:
+    breaker, now = _of(tx, declared), tx.now
     stale = attempt.claimed_at < breaker.since or attempt.deadline < now - RECENT
     if stale or now < breaker.quiet_until:
         return
     if isinstance(phase := breaker.phase, Tripped):
-        if not _spared(draft, breaker):
-            easing = phase.interrupted or Easing(now, now + _easing_time(breaker, phase, now))
-            _put(draft, declared, Breaker(phase=easing))
+        if not _spared(tx, breaker):
+            ramp_up = phase.interrupted or RampUp(now, now + _ramp_up_time(breaker, phase, now))
+            _put(tx, declared, Breaker(phase=ramp_up))
     else:
-        _put(draft, declared, Breaker(phase=phase if phase and now < phase.until else None))
+        _put(tx, declared, Breaker(phase=phase if phase and now < phase.until else None))
 
 
-def _easing_time(breaker: Breaker, phase: Tripped, now: float) -> float:
+def _ramp_up_time(breaker: Breaker, phase: Tripped, now: float) -> float:
     """A backlog that went all at once would slow the other destinations, and this one's return."""
     unnoticed = now - breaker.failed_at  # The outage may have been over for this long.
     if phase.answered_at:
         unnoticed = min(unnoticed, now - phase.answered_at + LONGEST_LOOK)
-    return min(breaker.backlog / EASING_RATE, max(DELIVERED_WITHIN - unnoticed, 5))
+    return min(breaker.backlog / RAMP_UP_RATE, max(DELIVERED_WITHIN - unnoticed, 5))
 
 
 @rule("a destination is left alone for as long as it asks")
@@ -142,23 +144,23 @@ def _quiet(answer: Answer) -> float:
     return min(answer.retry_after or 0, LONGEST_QUIET) if isinstance(answer, NotSent) else 0
 
 
-def _spared(draft: Draft, breaker: Breaker) -> bool:
+def _spared(tx: Transaction, breaker: Breaker) -> bool:
     """Failures in one scope alone may be that tenant's own, whatever is declared."""
-    return not breaker.quiet_until and breaker.scope not in (None, draft.record.subject.scope)
+    return not breaker.quiet_until and breaker.scope not in (None, tx.record.subject.scope)
 
 
-def _place(draft: Draft, declared: Declaration) -> tuple[str, str]:
-    return draft.record.destination, declared.account(draft.record.subject.scope) or ""
+def _place(tx: Transaction, declared: Declaration) -> tuple[str, str]:
+    return tx.record.destination, declared.account(tx.record.subject.scope) or ""
 
 
-def _of(draft: Draft, declared: Declaration) -> Breaker:
-    known = draft.breakers or draft.standing.breakers
-    return known.get(_place(draft, declared), _HEALTHY) if known and declared.breaker else _HEALTHY
+def _of(tx: Transaction, declared: Declaration) -> Breaker:
+    known = tx.breakers or tx.shared.breakers
+    return known.get(_place(tx, declared), _HEALTHY) if known and declared.breaker else _HEALTHY
 
 
-def _put(draft: Draft, declared: Declaration, breaker: Breaker) -> None:
-    if declared.breaker and breaker != _of(draft, declared):
-        draft.breakers[_place(draft, declared)] = breaker
+def _put(tx: Transaction, declared: Declaration, breaker: Breaker) -> None:
+    if declared.breaker and breaker != _of(tx, declared):
+        tx.breakers[_place(tx, declared)] = breaker
 
 
 _HEALTHY = Breaker()

@@ -9,7 +9,7 @@ from onceward.core.model.effects import EffectType
 from onceward.core.model.identity import Subject
 from onceward.core.model.limits import EXACT, Budget, amount_of
 from onceward.core.model.record import Record
-from onceward.core.protocol.draft import Draft
+from onceward.core.protocol.transaction import Transaction
 from onceward.core.rules import rule
 
 
@@ -29,16 +29,16 @@ def charges(declared: EffectType, subject: Subject, payload: str | None) -> list
     return [Charge(it, it.key(subject, fields or {}), it.cost(fields or {})) for it in budgets]
 
 
-def owed(draft: Draft, declared: EffectType, payload: str | None) -> list[Charge]:
+def owed(tx: Transaction, declared: EffectType, payload: str | None) -> list[Charge]:
     """Those in which the effect is not counting already."""
-    record, counted = draft.record, draft.standing.counted
+    record, counted = tx.record, tx.shared.counted
     due = charges(declared, record.subject, payload)
     return [each for each in due if (each.key, record.reference) not in counted]
 
 
 @rule("a budget is never passed without a person")
-def fits(draft: Draft, charge: Charge) -> bool:
-    spent = draft.standing.spent.get(charge.key)
+def fits(tx: Transaction, charge: Charge) -> bool:
+    spent = tx.shared.spent.get(charge.key)
     room = spent and EXACT.add(spent.total, charge.cost) <= amount_of(charge.budget.limit)
     return bool(room or not charge.cost)
 

@@ -9,158 +9,173 @@ from functools import partial
 from msgspec.structs import replace
 
 from onceward.core.model import answers, events
-from onceward.core.model.answers import Absent, Indeterminate, Match, Present, Sight, Sighting
+from onceward.core.model.answers import (
+    Absent,
+    Indeterminate,
+    Match,
+    Present,
+    ProbeResult,
+    SightVerdict,
+)
 from onceward.core.model.declaration import Declaration
 from onceward.core.model.effects import Route
 from onceward.core.model.identity import Subject
-from onceward.core.model.outcome import Outcome
-from onceward.core.model.record import Fate, Record
+from onceward.core.model.outcomes import Outcome
+from onceward.core.model.record import AttemptStatus, Record
 from onceward.core.model.states import IN_DOUBT, FindingKind
-from onceward.core.protocol import breaker, objects, progress, restore, sight, steps
-from onceward.core.protocol.draft import Draft
-from onceward.core.protocol.moves import Claim, Probe, current_outcome
-from onceward.core.protocol.objects import Sorted
-from onceward.core.protocol.sight import Look
+from onceward.core.protocol import breaker, objects, progress, restore, sight_checks, steps
+from onceward.core.protocol.next_actions import Claim, Probe, current_outcome
+from onceward.core.protocol.objects import Attribution
+from onceward.core.protocol.sight_checks import SightCheck
+from onceward.core.protocol.transaction import Transaction
 from onceward.core.rules import rule
 
 
 @rule("late evidence is kept")
 def record_answer(
-    draft: Draft,
+    tx: Transaction,
     route: Route,
     claim: Claim,
     answer: answers.Answer,
     requests: tuple[answers.HttpRequest, ...] = (),
 ) -> Outcome:
     """Keep an answer however late it comes, even if a restored ledger has forgotten its claim."""
-    record = draft.record
+    record = tx.record
     answered = partial(
         events.Answered, claim.attempt, claim.token, claim.reference, requests=requests
     )
     if attempt := record.attempt(claim.token):
-        breaker.answered(draft, route.declaration, attempt, answer)
+        breaker.answered(tx, route.declaration, attempt, answer)
     if isinstance(answer, answers.Exists):
-        if attempt and attempt.fate not in (Fate.OK, Fate.TAKEN):
-            _weigh(draft, answered(answer, look=route.declaration.probes))
+        if attempt and attempt.status not in (AttemptStatus.OK, AttemptStatus.TAKEN):
+            _weigh(tx, answered(answer, needs_probe=route.declaration.probes))
     elif isinstance(answer, answers.Ok):
-        if attempt is None or attempt.fate is not Fate.OK:
-            draft.name(claim.subject, route.destination)
-            lost = attempt is not None and attempt.fate is Fate.LOST
-            kept = answers.Ok(objects.new_id(draft, answer.id), draft.keep_result(answer.result))
-            _weigh(draft, answered(kept), unexpected=lost)
-            objects.check_receipt(draft, route.destination, route.declaration, kept.id)
+        if attempt is None or attempt.status is not AttemptStatus.OK:
+            tx.name(claim.subject, route.destination)
+            lost = attempt is not None and attempt.status is AttemptStatus.LOST
+            kept = answers.Ok(objects.new_id(tx, answer.id), tx.keep_result(answer.result))
+            _weigh(tx, answered(kept), unexpected=lost)
+            objects.check_receipt(tx, route.destination, route.declaration, kept.id)
             made = Match(kept.id, None, claim.reference, answer.status)
-            progress.note(draft, route.declaration, [made], None)
-    elif attempt and attempt.fate is not Fate.OK:
-        news = attempt.fate is Fate.OPEN or not isinstance(answer, answers.Ambiguous)
-        cover = restore.cover(draft)
+            progress.note(tx, route.declaration, [made], None)
+    elif attempt and attempt.status is not AttemptStatus.OK:
+        news = attempt.status is AttemptStatus.OPEN or not isinstance(answer, answers.Ambiguous)
+        recovery = restore.recovery_check(tx)
         if (
             isinstance(answer, answers.Rejected)
-            and cover
-            and cover.declared_at >= attempt.claimed_at
+            and recovery
+            and recovery.declared_at >= attempt.claimed_at
         ):
             # A later attempt that the ledger has forgotten may have succeeded.
             answer = answers.NotSent(f"rejected before a restore: {answer.reason}")
         if news:
-            draft.emit(answered(answer))
-    return current_outcome(draft, route, claim.request_id)
+            tx.emit(answered(answer))
+    return current_outcome(tx, route, claim.request_id)
 
 
 @rule("a probe is dated by its beginning")
 def record_probe(
-    draft: Draft,
+    tx: Transaction,
     route: Route,
     probe: Probe,
-    sighting: Sighting,
-    look: Look | None = None,
+    probe_result: ProbeResult,
+    sight_check: SightCheck | None = None,
     narrow: bool = False,
 ) -> None:
     """`narrow` is true if the probe could not do without fields that are not identity."""
-    record, declared = draft.record, route.declaration
-    draft.name(probe.subject, route.destination)
-    if answers.reached(sighting):
-        breaker.probe_answered(draft, declared, probe.began)
-    matches = sighting.matches if isinstance(sighting, Present) else ()
-    sorted_ = objects.sort(draft, route.destination, declared, matches)
-    if len(own := sorted_.own) == 1:
-        own = [replace(own[0], id=objects.new_id(draft, own[0].id))]
-    if isinstance(sighting, Present):
-        whole = Present((*own,), sighting.complete)
-        sighting = _attributed(record, probe, whole) if own else _nothing(sorted_, whole.complete)
-    complete = sighting.complete if isinstance(sighting, Present) else isinstance(sighting, Absent)
-    if isinstance(sighting, Present):
-        found = _kept(draft, sighting.matches)
+    record, declared = tx.record, route.declaration
+    tx.name(probe.subject, route.destination)
+    if answers.reached(probe_result):
+        breaker.probe_answered(tx, declared, probe.began)
+    matches = probe_result.matches if isinstance(probe_result, Present) else ()
+    attribution = objects.attribute(tx, route.destination, declared, matches)
+    if len(own := attribution.own) == 1:
+        own = [replace(own[0], id=objects.new_id(tx, own[0].id))]
+    if isinstance(probe_result, Present):
+        whole = Present((*own,), probe_result.complete)
+        probe_result = (
+            _attributed(record, probe, whole) if own else _nothing(attribution, whole.complete)
+        )
+    complete = (
+        probe_result.complete
+        if isinstance(probe_result, Present)
+        else isinstance(probe_result, Absent)
+    )
+    if isinstance(probe_result, Present):
+        found = _kept(tx, probe_result.matches)
         under = {match.reference for match in found.matches}
         stamps = {
             ref: it for ref, it in probe.stamps.items() if ref in under and it != record.stamp(ref)
         }
-        _sighted(draft, declared, events.Probed(probe.began, found, stamps=stamps))
+        _record_presence(tx, declared, events.Probed(probe.began, found, stamps=stamps))
         stood = record.proof is not None
         if probe.scans and record.copies == 1 and record.classification is None:
-            draft.emit(events.Found(FindingKind.CONFIRMED_UNIQUE, "a probe found one object"))
-        progress.note(draft, declared, sighting.matches, probe.began)
+            tx.emit(events.Found(FindingKind.CONFIRMED_UNIQUE, "a probe found one object"))
+        progress.note(tx, declared, probe_result.matches, probe.began)
         if not stood:  # Only objects that were reversed are there.
-            sighting = _nothing(sorted_, complete)
-    if not isinstance(sighting, Present):
+            probe_result = _nothing(attribution, complete)
+    if not isinstance(probe_result, Present):
         if probe.reference != record.reference:
             return  # It was reopened meanwhile, and the new reference was not looked for.
-        if isinstance(sighting, Absent) and not probe.bound:
-            sighting = Indeterminate("nothing was found, but with a refused request's fields")
-        if (cover := restore.cover(draft, declared)) and not (cover.cleared or probe.by_identity):
+        if isinstance(probe_result, Absent) and not probe.bound:
+            probe_result = Indeterminate("nothing was found, but with a refused request's fields")
+        if (recovery := restore.recovery_check(tx, declared)) and not (
+            recovery.cleared or probe.by_identity
+        ):
             narrow = True  # Or a bound that is declared later would make proof of it.
-        _record_no_match(draft, route, probe.began, sighting, look, narrow, sorted_)
+        _record_no_match(tx, route, probe.began, probe_result, sight_check, narrow, attribution)
     watched_since = record.watched_since
     if complete and watched_since is not None and probe.began >= watched_since + declared.watch_for:
-        draft.emit(events.WatchEnded())
+        tx.emit(events.WatchEnded())
 
 
-def record_notice(draft: Draft, route: Route, match: Match) -> bool:
+def record_notice(tx: Transaction, route: Route, match: Match) -> bool:
     """A webhook about one reference. False if that was never sent, so the object is not ours."""
-    record, declared, reference = draft.record, route.declaration, match.reference
+    record, declared, reference = tx.record, route.declaration, match.reference
     used = {*record.seen, *record.earlier, *(attempt.reference for attempt in record.attempts)}
     asks = progress.can_ask(record, declared)
     if record.pruned and asks:  # It has no fields left to probe with.
         return False
-    if not (reference in used or (record.version and restore.cover(draft))):
+    if not (reference in used or (record.version and restore.recovery_check(tx))):
         return False
     if asks:
         if not record.erased:
-            draft.emit(events.Notified())
+            tx.emit(events.Notified())
         return True
     seen = record.seen.get(reference or "")
     if not seen or match.id not in (None, *seen.ids):
-        if other := objects.holder(draft, record.subject, route.destination, match.id, declared):
+        if other := objects.claimant(tx, record.subject, route.destination, match.id, declared):
             why = (
                 f"a webhook names {match.id}, which is the object of effect {other.effect_id[:12]}"
             )
-            draft.emit(events.Probed(draft.now, Indeterminate(why)))
+            tx.emit(events.Probed(tx.now, Indeterminate(why)))
             return True
-        _sighted(draft, declared, events.Notified(Match(match.id, None, reference)))
-    progress.note(draft, declared, [match], None)
+        _record_presence(tx, declared, events.Notified(Match(match.id, None, reference)))
+    progress.note(tx, declared, [match], None)
     return True
 
 
 def record_sweep(
-    draft: Draft, destination: str, declared: Declaration, matches: Sequence[Match]
+    tx: Transaction, destination: str, declared: Declaration, matches: Sequence[Match]
 ) -> None:
     """Keep what a sweep saw of a known effect, if it is news."""
-    known = {id_ for seen in draft.record.seen.values() for id_ in seen.ids}
-    own = objects.sort(draft, destination, declared, matches).own
+    known = {id_ for seen in tx.record.seen.values() for id_ in seen.ids}
+    own = objects.attribute(tx, destination, declared, matches).own
     if any(match.id not in known for match in own):
-        _weigh(draft, events.Swept(_kept(draft, own)))
-        progress.note(draft, declared, own, None)
+        _weigh(tx, events.Swept(_kept(tx, own)))
+        progress.note(tx, declared, own, None)
 
 
-def record_orphan(draft: Draft, subject: Subject, destination: str, match: Match) -> bool:
-    if draft.record.version:
+def record_orphan(tx: Transaction, subject: Subject, destination: str, match: Match) -> bool:
+    if tx.record.version:
         return False
-    draft.emit(events.Named(subject, destination))
+    tx.emit(events.Named(subject, destination))
     stamp = f"the unknown reference {match.reference}" if match.reference else "no reference"
-    draft.emit(events.Found(FindingKind.ORPHANED, f"{destination} holds {match.id}, with {stamp}"))
+    tx.emit(events.Found(FindingKind.ORPHANED, f"{destination} holds {match.id}, with {stamp}"))
     return True
 
 
-def _nothing(found: Sorted, complete: bool) -> Absent | Indeterminate:
+def _nothing(found: Attribution, complete: bool) -> Absent | Indeterminate:
     """What a probe shows that found objects, none of which is proof."""
     if complete and not found.unclear:
         return Absent()
@@ -169,35 +184,39 @@ def _nothing(found: Sorted, complete: bool) -> Absent | Indeterminate:
 
 @rule("absence takes two probes")
 def _record_no_match(
-    draft: Draft,
+    tx: Transaction,
     route: Route,
     began: float,
-    sighting: Sighting,
-    look: Look | None,
+    probe_result: ProbeResult,
+    sight_check: SightCheck | None,
     narrow: bool,
-    found: Sorted,
+    found: Attribution,
 ) -> None:
     """Absence is earned: two clean probes, apart, both begun after any send must have shown."""
-    record, declared, probes = draft.record, route.declaration, draft.record.round.probes
-    seeing = Sight.UNCLEAR if found.unclear else None
+    record, declared, probes = tx.record, route.declaration, tx.record.generation.probes
+    seeing = SightVerdict.UNCLEAR if found.unclear else None
     if (
-        look
-        and isinstance(sighting, Absent)
-        and not (seeing := sight.verdict(look, draft, declared))
+        sight_check
+        and isinstance(probe_result, Absent)
+        and not (seeing := sight_checks.verdict(sight_check, tx, declared))
     ):
-        sighting = Indeterminate("nothing was found, but the sight check got no answer")
+        probe_result = Indeterminate("nothing was found, but the sight check got no answer")
     start, first = steps.absence_counts_from(record, declared), probes.first_counted
-    counts = isinstance(sighting, Absent) and start is not None and began >= start
+    counts = isinstance(probe_result, Absent) and start is not None and began >= start
     counts = counts and (seeing is None or seeing.allows_absence)
-    checked = not declared.sight_check or (look and look.began >= probes.counted_at)
-    newly_blind = seeing is Sight.BLIND and look and sight.is_news(look, record, declared)
-    draft.emit(events.Probed(began, sighting, counts, seeing, narrow=narrow, void=found.void))
+    checked = not declared.sight_check or (sight_check and sight_check.began >= probes.counted_at)
+    newly_blind = (
+        seeing is SightVerdict.BLIND
+        and sight_check
+        and sight_checks.merits_finding(sight_check, record, declared)
+    )
+    tx.emit(events.Probed(began, probe_result, counts, seeing, narrow=narrow, void=found.void))
     if newly_blind:
         detail = f"the probe of {route.destination} misses effects that are known to exist"
-        draft.emit(events.Found(FindingKind.BLIND, detail))
+        tx.emit(events.Found(FindingKind.BLIND, detail))
     elif counts and checked and first and began >= first + declared.probe_gap:
         numbers = ", ".join(str(attempt.number) for attempt in record.attempts_in_doubt)
-        draft.emit(events.Found(FindingKind.LOST, f"two probes found no sign of attempt {numbers}"))
+        tx.emit(events.Found(FindingKind.LOST, f"two probes found no sign of attempt {numbers}"))
 
 
 def _owner_of(record: Record, object_id: str | None) -> str | None:
@@ -210,8 +229,8 @@ def _attributed(record: Record, probe: Probe, found: Present) -> Present:
     unnamed = {ref: seen.count - len(seen.ids) for ref, seen in record.seen.items()}
     matches, complete = [], found.complete
     for match in found.matches:
-        told = match.reference if match.id or found.complete else None
-        reference = _owner_of(record, match.id) or references.get(told or "", told)
+        outcome = match.reference if match.id or found.complete else None
+        reference = _owner_of(record, match.id) or references.get(outcome or "", outcome)
         if reference is None and (
             earlier := next((ref for ref in unnamed if unnamed[ref] > 0), None)
         ):
@@ -225,42 +244,42 @@ def _attributed(record: Record, probe: Probe, found: Present) -> Present:
     return Present(tuple(matches), complete)
 
 
-def _kept(draft: Draft, matches: Sequence[Match]) -> Present:
+def _kept(tx: Transaction, matches: Sequence[Match]) -> Present:
     # Only an effect with no object named yet can still take its result from a match.
-    keep = not (draft.record.proof and draft.record.proof.destination_id)
+    keep = not (tx.record.proof and tx.record.proof.destination_id)
     return Present(
         tuple(
-            Match(match.id, draft.keep_result(match.result) if keep else None, match.reference)
+            Match(match.id, tx.keep_result(match.result) if keep else None, match.reference)
             for match in matches
         )
     )
 
 
-def _sighted(draft: Draft, declared: Declaration, presence: events.Event) -> None:
+def _record_presence(tx: Transaction, declared: Declaration, presence: events.Event) -> None:
     """A send in doubt that turns out to exist has arrived, which the breaker must hear."""
-    record = draft.record
+    record = tx.record
     doubts = record.attempts_in_doubt if record.open else []
-    _weigh(draft, presence)
+    _weigh(tx, presence)
     if doubts and record.proof:
-        breaker.arrived(draft, declared, doubts[0])
+        breaker.arrived(tx, declared, doubts[0])
 
 
-def _weigh(draft: Draft, presence: events.Event, *, unexpected: bool = False) -> None:
+def _weigh(tx: Transaction, presence: events.Event, *, unexpected: bool = False) -> None:
     """Record evidence of presence, which beats every verdict of absence."""
-    record = draft.record
+    record = tx.record
     before, held_absent = record.copies, _held_absent(record)
-    draft.emit(presence)
+    tx.emit(presence)
     if record.copies <= before or record.proof is None:
         return
     if record.copies > 1:
         ids = ", ".join(id_ for seen in record.seen.values() for id_ in seen.ids)
-        draft.emit(events.Found(FindingKind.DUPLICATE, f"{record.copies} objects exist: {ids}"))
+        tx.emit(events.Found(FindingKind.DUPLICATE, f"{record.copies} objects exist: {ids}"))
     elif unexpected or held_absent or record.proof.reference != record.reference:
         what = record.proof.destination_id or record.proof.reference
-        draft.emit(events.Found(FindingKind.CONTRADICTED, f"{what} exists after all"))
+        tx.emit(events.Found(FindingKind.CONTRADICTED, f"{what} exists after all"))
 
 
 def _held_absent(record: Record) -> bool:
-    current = record.round
+    current = record.generation
     decided = bool(current.end or (current.sends and current.sends.losses))
     return decided and record.state not in IN_DOUBT

@@ -6,15 +6,15 @@ from msgspec import Struct
 
 from onceward.core import values
 from onceward.core.model.callers import Caller, lineage
-from onceward.core.model.controls import Order, Target
+from onceward.core.model.controls import ControlKind, Target
 from onceward.core.model.effects import EffectType, Intent
 from onceward.core.model.events import Check, CheckName, Held, Verdict
-from onceward.core.model.fold import heard_key
+from onceward.core.model.fold import answer_key
 from onceward.core.model.limits import Approval
 from onceward.core.model.record import Record
 from onceward.core.model.states import APPROVABLE, Hold, OutcomeKind
 from onceward.core.protocol import budgets
-from onceward.core.protocol.draft import Draft, Spent
+from onceward.core.protocol.transaction import Spent, Transaction
 from onceward.core.rules import rule
 
 _EXPLAINED = (*APPROVABLE, Hold.LOOKALIKE)
@@ -51,32 +51,32 @@ class Permission(Struct, frozen=True):
 
 @rule("every send passes the gate")
 def permission(
-    draft: Draft, declared: EffectType, caller: Caller, intent: Intent | None = None
+    tx: Transaction, declared: EffectType, caller: Caller, intent: Intent | None = None
 ) -> Permission:
-    payload = draft.payload(intent)
+    payload = tx.payload(intent)
     checks: tuple[Check, ...] = (
-        _deny_list(draft, declared, caller),
-        *_lookalike(draft.record),
-        _authority(draft, declared, caller, payload),
-        _branch_lineage(draft, caller),
+        _deny_list(tx, declared, caller),
+        *_lookalike(tx.record),
+        _authority(tx, declared, caller, payload),
+        _branch_lineage(tx, caller),
     )
     changes_at = [caller.authority.expires_at.timestamp()] if caller.authority else []
     if cap := declared.rate_cap:
-        changes_at.append(draft.standing.recent_sends[declared.name][1] + cap.period)
+        changes_at.append(tx.shared.recent_sends[declared.name][1] + cap.period)
     if declared.budgets:
-        owed = budgets.owed(draft, declared, payload)
-        checks += (_budget(draft, owed),)
+        owed = budgets.owed(tx, declared, payload)
+        checks += (_budget(tx, owed),)
         # One that was not read, since its payload has only just come, is looked at again at once.
-        unread = Spent(Decimal(0), draft.now + 0.05)
-        frees = (draft.standing.spent.get(each.key, unread).frees_at for each in owed)
+        unread = Spent(Decimal(0), tx.now + 0.05)
+        frees = (tx.shared.spent.get(each.key, unread).frees_at for each in owed)
         changes_at += filter(None, frees)
-    if expiry := expires_at(draft, declared):
+    if expiry := expires_at(tx, declared):
         changes_at.append(expiry)
     return Permission(caller, checks, tuple(changes_at))
 
 
-def expires_at(draft: Draft, declared: EffectType) -> float | None:
-    bound_at = draft.record.round.bound_at or draft.now
+def expires_at(tx: Transaction, declared: EffectType) -> float | None:
+    bound_at = tx.record.generation.bound_at or tx.now
     return declared.expires_after and bound_at + declared.expires_after
 
 
@@ -87,12 +87,12 @@ def _lookalike(record: Record) -> list[Check]:
     return [Check(CheckName.LOOKALIKE, Verdict.WAIT, why, Hold.LOOKALIKE)]
 
 
-def _budget(draft: Draft, owed: list[budgets.Charge]) -> Check:
+def _budget(tx: Transaction, owed: list[budgets.Charge]) -> Check:
     name = CheckName.BUDGET
-    if _approved(draft.record) and draft.record.round.past_budget:
+    if _approved(tx.record) and tx.record.generation.past_budget:
         return Check(name, Verdict.ALLOW, "an operator let it pass its budgets")
     # All of them, since one approval lifts all.
-    if short := [each for each in owed if each.oversized or not budgets.fits(draft, each)]:
+    if short := [each for each in owed if each.oversized or not budgets.fits(tx, each)]:
         why = (
             f"it {'is larger than' if it.oversized else 'would pass'} {it.budget}" for it in short
         )
@@ -101,8 +101,8 @@ def _budget(draft: Draft, owed: list[budgets.Charge]) -> Check:
     return Check(name, Verdict.ALLOW, "there is room")
 
 
-def _deny_list(draft: Draft, declared: EffectType, caller: Caller) -> Check:
-    name, record = CheckName.DENY_LIST, draft.record
+def _deny_list(tx: Transaction, declared: EffectType, caller: Caller) -> Check:
+    name, record = CheckName.DENY_LIST, tx.record
     if cancellation := record.cancellation:
         return Check(name, Verdict.DENY, cancellation)
     if caller.request_id in record.withdrawn:
@@ -116,56 +116,56 @@ def _deny_list(draft: Draft, declared: EffectType, caller: Caller) -> Check:
             (Target.DESTINATION, record.destination),
             (Target.EFFECT, record.effect_id),
         )
-        for control in draft.standing.on(*target)
+        for control in tx.shared.on(*target)
     ]
     for control in controls:
-        if control.order is Order.BLOCK:
+        if control.kind is ControlKind.BLOCK:
             return Check(name, Verdict.DENY, str(control))
     if _denied_before(record, caller):
         return Check(name, Verdict.DENY, "this request has been denied before")
     for control in controls:
-        if control.order is Order.PAUSE:
+        if control.kind is ControlKind.PAUSE:
             return Check(name, Verdict.WAIT, str(control), Hold.PAUSED)
-    return _capped(draft, declared) or Check(name, Verdict.ALLOW, "no pause, block or cap applies")
+    return _capped(tx, declared) or Check(name, Verdict.ALLOW, "no pause, block or cap applies")
 
 
 @rule("a workflow's denied request stays denied")
 def _denied_before(record: Record, caller: Caller) -> bool:
     """Its workflow has gone on, and an attempt that froze may wake once the block is lifted."""
-    told = heard_key(caller.request_id, OutcomeKind.DENIED) in record.heard
-    return told and caller.workflow_id is not None and caller not in record.accepted
+    outcome = answer_key(caller.request_id, OutcomeKind.DENIED) in record.recent_answers
+    return outcome and caller.workflow_id is not None and caller not in record.accepted
 
 
 @rule("a rate cap counts every claim")
-def _capped(draft: Draft, declared: EffectType) -> Check | None:
+def _capped(tx: Transaction, declared: EffectType) -> Check | None:
     cap = declared.rate_cap
-    if cap and (sends := draft.standing.recent_sends[declared.name][0]) >= cap.sends:
+    if cap and (sends := tx.shared.recent_sends[declared.name][0]) >= cap.sends:
         used = f"{sends} of {cap.sends} sends used"
         return Check(CheckName.DENY_LIST, Verdict.WAIT, used, Hold.RATE_CAP)
     return None
 
 
-def refusal(draft: Draft, caller: Caller) -> str | None:
+def refusal(tx: Transaction, caller: Caller) -> str | None:
     """Why this request can never be sent, whatever its type."""
-    checks = (_grant(draft, caller), _branch_lineage(draft, caller))
+    checks = (_grant(tx, caller), _branch_lineage(tx, caller))
     return next((check.evidence for check in checks if check.verdict is Verdict.DENY), None)
 
 
-def _grant(draft: Draft, caller: Caller) -> Check:
+def _grant(tx: Transaction, caller: Caller) -> Check:
     name = CheckName.AUTHORITY
     if (grant := caller.authority) is None:
         return Check(name, Verdict.ALLOW)
     expiry = grant.expires_at.isoformat(timespec="seconds")
-    if revoked := draft.standing.on(Target.GRANT, grant.name):
+    if revoked := tx.shared.on(Target.GRANT, grant.name):
         by = revoked[0].signature.by
         return Check(name, Verdict.DENY, f"the grant {grant.name} was revoked by {by}")
-    if grant.expires_at.timestamp() <= draft.now:
+    if grant.expires_at.timestamp() <= tx.now:
         return Check(name, Verdict.DENY, f"the grant {grant.name} expired at {expiry}")
     return Check(name, Verdict.ALLOW, f"the grant {grant.name} holds until {expiry}")
 
 
-def _authority(draft: Draft, declared: EffectType, caller: Caller, payload: str | None) -> Check:
-    name, record, granted = CheckName.AUTHORITY, draft.record, _grant(draft, caller)
+def _authority(tx: Transaction, declared: EffectType, caller: Caller, payload: str | None) -> Check:
+    name, record, granted = CheckName.AUTHORITY, tx.record, _grant(tx, caller)
     if granted.verdict is Verdict.DENY:
         return granted
     held = [granted.evidence] if granted.evidence else []
@@ -182,16 +182,16 @@ def _authority(draft: Draft, declared: EffectType, caller: Caller, payload: str 
 
 @rule("an approval covers one payload under one reference")
 def _approved(record: Record) -> str | None:
-    approved = record.round.approved
+    approved = record.generation.approved
     return approved if record.binding and record.binding.digest == approved else None
 
 
-def _branch_lineage(draft: Draft, caller: Caller) -> Check:
+def _branch_lineage(tx: Transaction, caller: Caller) -> Check:
     name = CheckName.BRANCH_LINEAGE
     if caller.branch is None:
         return Check(name, Verdict.ALLOW, "no branch")
     for branch in lineage(caller.branch):
-        if cancelled := draft.standing.on(Target.BRANCH, branch):
+        if cancelled := tx.shared.on(Target.BRANCH, branch):
             by = cancelled[0].signature.by
             return Check(name, Verdict.DENY, f"the branch {branch} was cancelled by {by}")
     return Check(name, Verdict.ALLOW, f"{caller.branch} and its ancestors are live")

@@ -8,7 +8,7 @@ from onceward.core.model.callers import Caller
 from onceward.core.model.effects import Intent, Route
 from onceward.core.model.record import Record
 from onceward.core.model.states import Hold
-from onceward.core.protocol.draft import Draft
+from onceward.core.protocol.transaction import Transaction
 from onceward.core.rules import rule
 
 
@@ -19,11 +19,11 @@ def is_opening(record: Record) -> bool:
 
 
 @rule("a look-alike is not sent without a person")
-def compare(draft: Draft, route: Route, intent: Intent, caller: Caller) -> None:
-    record, subject = draft.record, intent.subject
+def compare(tx: Transaction, route: Route, intent: Intent, caller: Caller) -> None:
+    record, subject = tx.record, intent.subject
     if not is_opening(record) or caller.request_id in record.withdrawn:
         return
-    for candidates in draft.standing.lookalikes.get(subject.effect_id, ()):
+    for candidates in tx.shared.lookalikes.get(subject.effect_id, ()):
         for other in candidates.values():
             another = other.effect_id != subject.effect_id and not other.resembles
             if (
@@ -31,12 +31,12 @@ def compare(draft: Draft, route: Route, intent: Intent, caller: Caller) -> None:
                 and other.state
                 and lookalikes.agree(subject, other.subject, route.effect_type.exact)
             ):
-                draft.name(subject, route.destination)
-                draft.emit(events.Resembled(other.subject, other.state))
+                tx.name(subject, route.destination)
+                tx.emit(events.LookalikeFound(other.subject, other.state))
                 return
 
 
-def strand(draft: Draft) -> None:
+def hold_renamed(tx: Transaction) -> None:
     """Its type's name is no longer served. A worker that does serve it carries on as usual."""
-    if draft.record.open and draft.record.hold is not Hold.RENAMED:
-        draft.emit(events.Held(Hold.RENAMED))
+    if tx.record.open and tx.record.hold is not Hold.RENAMED:
+        tx.emit(events.Held(Hold.RENAMED))

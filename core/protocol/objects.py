@@ -11,22 +11,22 @@ from onceward.core.model.answers import Flaw, Match
 from onceward.core.model.declaration import Declaration
 from onceward.core.model.identity import Subject
 from onceward.core.model.possible_sends import any_clearable
-from onceward.core.model.record import Fate, Record, Source
+from onceward.core.model.record import AttemptStatus, Record, Source
 from onceward.core.model.states import FindingKind, Stage
 from onceward.core.protocol import restore
-from onceward.core.protocol.draft import Draft
+from onceward.core.protocol.transaction import Transaction
 from onceward.core.rules import rule
 
 
 class ObjectTaken(ActionRefused):
     """Another effect already has the object with that id."""
 
-    def __init__(self, object_id: str, holder: Subject) -> None:
-        super().__init__(taken(object_id, holder))
-        self.holder = holder
+    def __init__(self, object_id: str, claimant: Subject) -> None:
+        super().__init__(taken(object_id, claimant))
+        self.claimant = claimant
 
 
-class Sorted(NamedTuple):
+class Attribution(NamedTuple):
     own: list[Match]
     unclear: str = ""
     """Why another object is neither proof that it happened nor compatible with absence."""
@@ -34,21 +34,23 @@ class Sorted(NamedTuple):
     """Void objects that were there before the first send."""
 
 
-def sort(draft: Draft, destination: str, declared: Declaration, matches: Sequence[Match]) -> Sorted:
+def attribute(
+    tx: Transaction, destination: str, declared: Declaration, matches: Sequence[Match]
+) -> Attribution:
     """Of what a probe or a sweep found."""
-    record, known = draft.record, draft.record.object_ids
+    record, known = tx.record, tx.record.object_ids
     own, flawed, unclear = list[Match](), list[Match](), ""
     for match in matches:
         if match.id in known:
             own.append(match)
-        elif other := holder(draft, record.subject, destination, match.id, declared):
+        elif other := claimant(tx, record.subject, destination, match.id, declared):
             if not _flawed(match, declared):
                 unclear = f"{match.id} is the object of effect {other.effect_id[:12]}"
         elif match.id not in record.void:
             (flawed if _flawed(match, declared) else own).append(match)
     if any(match.id not in known for match in own):  # The send is accounted for.
         flawed = []
-    awaited = _awaits_an_object(draft, declared)
+    awaited = _awaits_an_object(tx, declared)
     for match in flawed:
         if match.flaw is Flaw.SUSPECT:
             unclear = f"{match.id} looks failed or void; declare `progress` or `ignore`"
@@ -57,14 +59,14 @@ def sort(draft: Draft, destination: str, declared: Declaration, matches: Sequenc
         elif awaited:
             own.append(match)
     older = [it.id for it in flawed if it.id and it.flaw is not Flaw.SUSPECT and not awaited]
-    return Sorted(own, "" if record.proof else unclear, () if record.proof else (*older,))
+    return Attribution(own, "" if record.proof else unclear, () if record.proof else (*older,))
 
 
 @rule("a void object is no match before a first send")
-def _awaits_an_object(draft: Draft, declared: Declaration) -> bool:
+def _awaits_an_object(tx: Transaction, declared: Declaration) -> bool:
     """Whether a send may have made an object whose id is not known."""
-    unnamed = any(seen.count > len(seen.ids) for seen in draft.record.seen.values())
-    return unnamed or any_clearable(restore.possible_sends(draft, declared))
+    unnamed = any(seen.count > len(seen.ids) for seen in tx.record.seen.values())
+    return unnamed or any_clearable(restore.possible_sends(tx, declared))
 
 
 def _flawed(match: Match, declared: Declaration) -> bool:
@@ -73,16 +75,16 @@ def _flawed(match: Match, declared: Declaration) -> bool:
 
 
 @rule("one object is one effect")
-def holder(
-    draft: Draft,
+def claimant(
+    tx: Transaction,
     subject: Subject,
     destination: str,
     object_id: str | None,
     declared: Declaration | None = None,
 ) -> Record | None:
-    """Another effect that has this object. The change's `Needs` must name the id."""
-    others = draft.standing.holders.get((destination, object_id or ""), {}).values()
-    return rival(draft.record, subject, others, declared)
+    """Another effect that has this object. The change's `ReadSet` must name the id."""
+    others = tx.shared.claimants.get((destination, object_id or ""), {}).values()
+    return rival(tx.record, subject, others, declared)
 
 
 def found_as(record: Record) -> str | None:
@@ -90,16 +92,18 @@ def found_as(record: Record) -> str | None:
     proof = record.proof
     if not proof or proof.source is not Source.PROBE or record.pruned:
         return None
-    replied = any(it.fate is Fate.OK and it.reference == proof.reference for it in record.attempts)
+    replied = any(
+        it.status is AttemptStatus.OK and it.reference == proof.reference for it in record.attempts
+    )
     return None if replied else proof.destination_id
 
 
 @rule("a reply that names what a probe gave to another effect needs a person")
 def check_receipt(
-    draft: Draft, destination: str, declared: Declaration, object_id: str | None
+    tx: Transaction, destination: str, declared: Declaration, object_id: str | None
 ) -> None:
-    """The probe came while this reply was on its way. `Needs.receipt` must name the id."""
-    record, held = draft.record, draft.standing.holders.get((destination, object_id or ""), {})
+    """The probe came while this reply was on its way. `ReadSet.receipt` must name the id."""
+    record, held = tx.record, tx.shared.claimants.get((destination, object_id or ""), {})
     takers = (it for it in held.values() if found_as(it) == object_id)
     if object_id and (other := rival(record, record.subject, takers, declared)):
         detail = (
@@ -107,7 +111,7 @@ def check_receipt(
             "have happened: look at the destination, and if so reverse and reopen it"
         )
         if all(it.detail != detail for it in record.findings):
-            draft.emit(events.Found(FindingKind.CONTRADICTED, detail))
+            tx.emit(events.Found(FindingKind.CONTRADICTED, detail))
 
 
 def rival(
@@ -134,7 +138,7 @@ def taken(object_id: str, by: Subject) -> str:
 
 def _may_share_account(one: Record, other: Record) -> bool:
     """A claim records its `scopes` entry, so this needs no configuration."""
-    ours, theirs = one.round.sends, other.round.sends
+    ours, theirs = one.generation.sends, other.generation.sends
     if ours and theirs and ours.account and theirs.account:
         return ours.account == theirs.account
     entry = (ours and ours.account) or (theirs and theirs.account) or "*"
@@ -142,10 +146,10 @@ def _may_share_account(one: Record, other: Record) -> bool:
 
 
 @rule("an id that the request gave names no second object")
-def new_id(draft: Draft, object_id: str | None) -> str | None:
+def new_id(tx: Transaction, object_id: str | None) -> str | None:
     """A probe may read what the request named, such as a container that the send publishes."""
-    known = draft.record.object_ids
-    if not known or object_id in known or not (payload := draft.payload()):
+    known = tx.record.object_ids
+    if not known or object_id in known or not (payload := tx.payload()):
         return object_id
     given = {str(value) for value in values.loads(payload).values()}
     return None if given & {object_id, *known} else object_id

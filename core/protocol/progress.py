@@ -8,8 +8,8 @@ from onceward.core.model.callers import Signature
 from onceward.core.model.declaration import Declaration
 from onceward.core.model.record import Record, Source
 from onceward.core.model.states import FindingKind, Stage
-from onceward.core.protocol.draft import Draft
-from onceward.core.protocol.pace import thinned
+from onceward.core.protocol.timing import backed_off
+from onceward.core.protocol.transaction import Transaction
 from onceward.core.rules import rule
 
 # Seconds between probes: the least, how they grow with the object's age, and the most.
@@ -17,24 +17,28 @@ _PENDING = (1.0, 0.5, 6 * 3600.0)
 _SUCCEEDED = (60.0, 3.0, 3 * 86400.0)
 
 
-def begin(draft: Draft, declared: Declaration) -> None:
+def begin(tx: Transaction, declared: Declaration) -> None:
     """An operator or a sweep says that one of our sends arrived, and not how far it has got."""
-    record, progress = draft.record, declared.progress
-    if not (progress and (proof := record.proof) and record.attempts) or record.round.progress:
+    record, progress = tx.record, declared.progress
+    if not (progress and (proof := record.proof) and record.attempts) or record.generation.progress:
         return
-    if proof.source is not Source.REPLY and draft.now < proof.at + progress.period:
-        draft.emit(events.Progressed(Stage.PENDING, None, 0))
+    if proof.source is not Source.REPLY and tx.now < proof.at + progress.period:
+        tx.emit(events.Progressed(Stage.PENDING, None, 0))
 
 
 def note(
-    draft: Draft, declared: Declaration, matches: Sequence[Match], as_of: float | None
+    tx: Transaction, declared: Declaration, matches: Sequence[Match], as_of: float | None
 ) -> None:
     """`as_of` is None for a reply or a webhook, which may be older than what is known."""
-    record = draft.record
+    record = tx.record
     if not (progress := declared.progress):
         return
     for match in matches:
-        stage, proof, latest = progress.stage(match.status), record.proof, record.round.progress
+        stage, proof, latest = (
+            progress.stage(match.status),
+            record.proof,
+            record.generation.progress,
+        )
         reference = match.reference or record.reference
         if not (proof and _stands(record, reference, match.id)):
             continue
@@ -43,12 +47,12 @@ def note(
         if latest and latest.stage is not Stage.FAILED and match.status is None:
             news = False  # A list may leave the status out.
         if ours and news and (not latest or _supersedes(stage, as_of, latest)):
-            draft.emit(events.Progressed(stage, match.status, as_of or 0))
+            tx.emit(events.Progressed(stage, match.status, as_of or 0))
             for finding in record.findings if stage is not Stage.PENDING else ():
                 if finding.open and finding.kind is FindingKind.STILL_PENDING:
-                    draft.emit(events.Resolved(Signature("onceward", "it ended"), finding.number))
+                    tx.emit(events.Resolved(Signature("onceward", "it ended"), finding.number))
         if stage is Stage.FAILED:
-            _fail(draft, reference, match)
+            _fail(tx, reference, match)
 
 
 @rule("an object is reversed once, and speaks for no other")
@@ -65,14 +69,14 @@ def _supersedes(stage: Stage, as_of: float | None, latest: events.Progressed) ->
     return as_of >= latest.as_of
 
 
-def _fail(draft: Draft, reference: str, match: Match) -> None:
-    record, said = draft.record, f"its status is {match.status}"
+def _fail(tx: Transaction, reference: str, match: Match) -> None:
+    record, said = tx.record, f"its status is {match.status}"
     signature = Signature(record.destination, said)
-    draft.emit(events.Reversed(signature, destination_id=match.id, failed=reference))
+    tx.emit(events.Reversed(signature, destination_id=match.id, failed=reference))
     detail = f"{match.id or record.stamp(reference)} failed: {said}"
     if possible_sends.in_record(record):
         detail += ". Another send may have happened, so look for it before you reopen"
-    draft.emit(events.Found(FindingKind.FAILED_LATER, detail))
+    tx.emit(events.Found(FindingKind.FAILED_LATER, detail))
 
 
 @rule("an object is followed by its id")
@@ -87,20 +91,20 @@ def can_ask(record: Record, declared: Declaration) -> bool:
 
 
 @rule("what is still pending at the end needs a person")
-def report_overdue(draft: Draft, declared: Declaration) -> None:
-    record = draft.record
+def report_overdue(tx: Transaction, declared: Declaration) -> None:
+    record = tx.record
     if record.progress is not Stage.PENDING or not (end := ends_at(record, declared)):
         return
-    looked = record.round.probes.latest if can_ask(record, declared) else draft.now
-    told = any(it.kind is FindingKind.STILL_PENDING and it.at >= end for it in record.findings)
-    if looked >= end and not told:
+    looked = record.generation.probes.latest if can_ask(record, declared) else tx.now
+    outcome = any(it.kind is FindingKind.STILL_PENDING and it.at >= end for it in record.findings)
+    if looked >= end and not outcome:
         detail = "it has neither succeeded nor failed, and follow_for has ended"
-        draft.emit(events.Found(FindingKind.STILL_PENDING, detail))
+        tx.emit(events.Found(FindingKind.STILL_PENDING, detail))
 
 
 def ends_at(record: Record, declared: Declaration) -> float | None:
     """When it is followed no longer. None if it is not followed."""
-    if declared.progress and record.proof and record.round.progress and not record.erased:
+    if declared.progress and record.proof and record.generation.progress and not record.erased:
         return record.proof.at + declared.progress.period
     return None
 
@@ -109,11 +113,11 @@ def ends_at(record: Record, declared: Declaration) -> float | None:
 def next_probe_at(record: Record, declared: Declaration) -> float | None:
     if not (record.proof and (end := ends_at(record, declared))):
         return None
-    probes, start = record.round.probes, max(record.proof.at, record.round.notified_at)
+    probes, start = record.generation.probes, max(record.proof.at, record.generation.notified_at)
     if probes.answered >= end:
         return None
     least, growth, most = _SUCCEEDED if record.progress is Stage.SUCCEEDED else _PENDING
     last, span = max(probes.latest, start), end - record.proof.at
     due = last + min(max((last - start) * growth, least), most, max(span / 10, 1))
     # The last look must be answered, or a failure in the final stretch would be missed.
-    return min(due, end) if last < end else thinned(end, last)
+    return min(due, end) if last < end else backed_off(end, last)

@@ -3,8 +3,8 @@
 from onceward.core.model.possible_sends import any_clearable, in_record
 from onceward.core.model.record import Failure, Record
 from onceward.core.model.states import Stage
-from onceward.core.model.stubs import Made, Stub
-from onceward.core.protocol import actions
+from onceward.core.model.tombstones import Made, Tombstone
+from onceward.core.protocol import operator_actions
 from onceward.core.rules import rule
 
 _REASON = 80
@@ -14,11 +14,11 @@ _REASON = 80
 def prunable(record: Record) -> bool:
     """Budgets, the sight check and whatever is followed are for the ledger to rule out."""
     unsure = any_clearable(in_record(record)) or record.progress is Stage.PENDING
-    return actions.at_rest(record) and not (record.attention or unsure)
+    return operator_actions.at_rest(record) and not (record.attention or unsure)
 
 
-@rule("a stub still knows what happened")
-def stub_of(record: Record) -> Stub:
+@rule("a tombstone still knows what happened")
+def tombstone_of(record: Record) -> Tombstone:
     def number(reference: str) -> int:
         return int(reference.split("_")[2]) if reference.count("_") == 2 else 0
 
@@ -33,7 +33,7 @@ def stub_of(record: Record) -> Stub:
         )
         for ref, it in record.seen.items()
     )
-    proof, end, standing, ended = record.proof, record.round.end, None, None
+    proof, end, standing, ended = record.proof, record.generation.end, None, None
     if proof and (proof.destination_id, number(proof.reference)) != (
         next(iter(made[0].ids), None),
         made[0].reopening,
@@ -43,7 +43,14 @@ def stub_of(record: Record) -> Stub:
         cancel = "withdrawn" if record.renewable else "cancelled"
         ended = (end.ending if isinstance(end, Failure) else cancel, end.reason[:_REASON])
     material = record.binding.material if record.binding else None
-    history = (record.version, made, ended, record.reopenings, standing, record.round.unverified)
+    history = (
+        record.version,
+        made,
+        ended,
+        record.reopenings,
+        standing,
+        record.generation.unverified,
+    )
     undone = {by: (it.reference, it.destination_id) for by, it in record.undone.items()}
     asked = ((*record.withdrawn,), record.workflow) if ended else ((), None)
-    return Stub(record.subject.identity, material, *history, record.reverses, undone, *asked)
+    return Tombstone(record.subject.identity, material, *history, record.reverses, undone, *asked)

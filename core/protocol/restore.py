@@ -1,21 +1,21 @@
 """There may be a send that the ledger never knew, or has forgotten in a restore.
 
-`possible_sends` says whether there may be one, and `cover` says what would rule it out.
+`possible_sends` says whether there may be one, and `recovery_check` says what would rule it out.
 """
 
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from onceward.core.model.controls import Control, Order, Target
+from onceward.core.model.controls import Control, ControlKind, Target
 from onceward.core.model.declaration import Declaration, declare
 from onceward.core.model.identity import reference_of
 from onceward.core.model.possible_sends import Cause, PossibleSend, any_unverified, in_record
 from onceward.core.model.record import Record
 from onceward.core.model.states import Hold
-from onceward.core.protocol import marks
-from onceward.core.protocol.draft import Draft
-from onceward.core.protocol.pace import PATIENCE, Due, Step, Wait, thinned
+from onceward.core.protocol import watermarks
+from onceward.core.protocol.timing import PATIENCE, Due, Step, Wait, backed_off
+from onceward.core.protocol.transaction import Transaction
 from onceward.core.rules import rule
 
 # Past this many, looking under every reference for every effect would take too long.
@@ -25,7 +25,7 @@ _UNKNOWN = replace(declare(probes=False), send_timeout=math.inf)
 
 
 @dataclass(frozen=True)
-class Cover:
+class RecoveryCheck:
     """What a restore or a cutover means for one effect that is not known to exist."""
 
     declared_at: float
@@ -38,13 +38,15 @@ class Cover:
     @property
     def provable(self) -> bool:
         """Whether a probe would find a forgotten send, wherever and however it was made."""
-        elsewhere = marks.rerouted(self.used, self.record) or self._last() > self._last_probed()
-        return self.declared.settle_within is not None and not (elsewhere or self._inherited())
+        elsewhere = (
+            watermarks.rerouted(self.used, self.record) or self._last() > self._last_probed()
+        )
+        return self.declared.settle_within is not None and not (elsewhere or self._after_cutover())
 
     @property
     def cleared(self) -> bool:
         """Whether a person, or a probe under a bound, has ruled out a forgotten send."""
-        current = self.record.round
+        current = self.record.generation
         absent_at = current.probes.latest_absent if self.provable else 0
         return max(current.released_at, absent_at) >= self._quiet_at()
 
@@ -69,12 +71,12 @@ class Cover:
             return None
         if not self.declared.probes:
             return Wait(None, Hold.RELEASE)
-        began, probed_at = self._inquiry_began(), self.record.round.probes.latest
-        narrow = self.record.round.probes.narrow
-        if self.record.round.probes.blind_at and not narrow:
-            return Wait(thinned(began, probed_at), Hold.BLIND)
+        began, probed_at = self._inquiry_began(), self.record.generation.probes.latest
+        narrow = self.record.generation.probes.narrow
+        if self.record.generation.probes.blind_at and not narrow:
+            return Wait(backed_off(began, probed_at), Hold.BLIND)
         hopeful = self.provable and not narrow and probed_at < began + PATIENCE
-        return Wait(thinned(began, probed_at), Hold.RESTORE if hopeful else Hold.RELEASE)
+        return Wait(backed_off(began, probed_at), Hold.RESTORE if hopeful else Hold.RELEASE)
 
     @rule("a restored ledger probes for forgotten reopenings")
     def references(self) -> list[str]:
@@ -82,68 +84,70 @@ class Cover:
         return [reference_of(self.record.effect_id, it) for it in range(self._last_probed() + 1)]
 
     def _last(self) -> int:
-        later = self.record.reopenings + marks.FORGOTTEN_REOPENINGS * bool(self.declared_at)
-        return max(later, marks.most_reopenings(self.used))
+        later = self.record.reopenings + watermarks.FORGOTTEN_REOPENINGS * bool(self.declared_at)
+        return max(later, watermarks.most_reopenings(self.used))
 
     def _last_probed(self) -> int:
         return min(self._last(), self.record.reopenings + MOST_REFERENCES)
 
     def _inquiry(self) -> Step | None:
         """Give a forgotten send time to land, and look for it whenever that is due."""
-        quiet_at, probed_at = self._quiet_at(), self.record.round.probes.latest
+        quiet_at, probed_at = self._quiet_at(), self.record.generation.probes.latest
         if self.now < quiet_at:
             return Wait(quiet_at, Hold.RESTORE)
         if not self.declared.probes or self.cleared:
             return None
-        due = probed_at < quiet_at or self.now >= thinned(self._inquiry_began(), probed_at)
+        due = probed_at < quiet_at or self.now >= backed_off(self._inquiry_began(), probed_at)
         return Due.PROBE if due else None
 
     @rule("a forgotten send is given time to land")
     def _quiet_at(self) -> float:
         landing = self.declared.send_timeout + (self.declared.settle_within or 0)
-        return max(self.declared_at and self.declared_at + landing, self.record.round.inherited_at)
+        return max(
+            self.declared_at and self.declared_at + landing, self.record.generation.cutover_at
+        )
 
     @rule("only a person rules out what older code may have sent")
-    def _inherited(self) -> bool:
+    def _after_cutover(self) -> bool:
         """That code stamped no reference, and kept to no deadline."""
-        return self.record.round.inherited_at > self.record.round.released_at
+        return self.record.generation.cutover_at > self.record.generation.released_at
 
     def _inquiry_began(self) -> float:
         return max(self._quiet_at(), self.record.created_at)
 
 
-def cover(draft: Draft, declared: Declaration | None = None) -> Cover | None:
+def recovery_check(tx: Transaction, declared: Declaration | None = None) -> RecoveryCheck | None:
     """May the ledger have forgotten a send of this effect? None if not, or if it exists anyway."""
-    record = draft.record
-    known_since = record.created_at or draft.now
-    times = [each.at for each in draft.standing.on(Target.ALL, "") if bears(each, known_since)]
-    if record.proof or not (times or record.round.inherited_at):
+    record = tx.record
+    known_since = record.created_at or tx.now
+    times = [each.at for each in tx.shared.on(Target.ALL, "") if bears(each, known_since)]
+    if record.proof or not (times or record.generation.cutover_at):
         return None
-    used = draft.standing.used if times else ()
-    return Cover(max(times, default=0), record, declared or _UNKNOWN, draft.now, used)
+    used = tx.shared.used if times else ()
+    return RecoveryCheck(max(times, default=0), record, declared or _UNKNOWN, tx.now, used)
 
 
 @rule("every send that may exist is admitted")
-def possible_sends(draft: Draft, declared: Declaration | None) -> list[PossibleSend]:
+def possible_sends(tx: Transaction, declared: Declaration | None) -> list[PossibleSend]:
     """Every send of this effect that may exist, and was never seen."""
-    known = in_record(draft.record)
-    return known + [send for send in _forgotten(draft, declared) if send not in known]
+    known = in_record(tx.record)
+    return known + [send for send in _forgotten(tx, declared) if send not in known]
 
 
-def is_unverified(draft: Draft, declared: Declaration | None) -> bool:
-    return any_unverified(possible_sends(draft, declared))
+def is_unverified(tx: Transaction, declared: Declaration | None) -> bool:
+    return any_unverified(possible_sends(tx, declared))
 
 
 @rule("a restored ledger admits its doubt")
-def _forgotten(draft: Draft, declared: Declaration | None) -> list[PossibleSend]:
-    check = cover(draft, declared)
+def _forgotten(tx: Transaction, declared: Declaration | None) -> list[PossibleSend]:
+    check = recovery_check(tx, declared)
     if check is None or check.cleared:
         return []
     cause = Cause.RESTORE if check.declared_at else Cause.CUTOVER
-    return [PossibleSend(cause, draft.record.reference)]
+    return [PossibleSend(cause, tx.record.reference)]
 
 
 @rule("ending a restore frees only later effects")
 def bears(control: Control, known_since: float) -> bool:
     """Its end says that no forgotten request will come again, and nothing of known effects."""
-    return control.order is Order.RESTORE and known_since < (control.lifted_at or math.inf)
+    return control.kind is ControlKind.RESTORE and known_since < (control.lifted_at or math.inf)

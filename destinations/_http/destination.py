@@ -13,8 +13,8 @@ from onceward.core.model.answers import (
     NotSent,
     Ok,
     Present,
+    ProbeResult,
     Rejected,
-    Sighting,
 )
 from onceward.core.model.declaration import DestinationOptions, common_options
 from onceward.destinations._http.wire import Reply, Request, ScanFailed, Wire
@@ -79,7 +79,7 @@ class WireDestination(Destination):
         answer = await self._answer(outbound, reply)
         return self.without_secrets(answer) if isinstance(answer, Ok) else answer
 
-    async def probe(self, outbound: Outbound) -> Sighting:
+    async def probe(self, outbound: Outbound) -> ProbeResult:
         matches: dict[str, Match] = {}
         doubt = await self._within(outbound.remaining, self._find(outbound, matches))
         found = tuple(map(self.without_secrets, matches.values()))

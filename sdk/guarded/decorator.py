@@ -19,7 +19,7 @@ from onceward.core.model.identity import clean_name, reference_of, stamp_of
 from onceward.core.model.limits import Approval, Budget, RateCap
 from onceward.core.options import refuse_unknown
 from onceward.destinations.base import CURRENT, Outbound
-from onceward.guarded.signature import Arguments, Shape, takes_self
+from onceward.guarded.signature import ArgumentFields, Arguments, takes_self
 
 F = TypeVar("F", bound=Callable[..., Any])
 Errors = type[BaseException] | tuple[type[BaseException], ...]
@@ -42,8 +42,8 @@ class Once:
     limits: TypeOptions
 
     @cached_property
-    def shape(self) -> Shape:
-        return Shape(self.function, self.name, self.identity, self.wording, self.limits)
+    def shape(self) -> ArgumentFields:
+        return ArgumentFields(self.function, self.name, self.identity, self.wording, self.limits)
 
     def call(
         self, function: Callable[..., Any], owner: object, arguments: Arguments

@@ -18,13 +18,13 @@ from onceward.core.model.answers import (
     Match,
     NotSent,
     Ok,
+    ProbeResult,
     Rejected,
-    Sighting,
 )
 from onceward.core.model.callers import Caller
 from onceward.core.model.declaration import DestinationOptions, status_word
 from onceward.core.model.effects import Intent
-from onceward.destinations.base import Outbound, sighting_of
+from onceward.destinations.base import Outbound, probe_result_of
 from onceward.destinations.function import FunctionDestination, StalePayload, doubt_about, id_of
 from onceward.destinations.watch.rules import WATCH, Watch
 from onceward.guarded.decorator import Once
@@ -65,7 +65,7 @@ class Call:
 CALL: ContextVar[Call | None] = ContextVar("call", default=None)
 
 
-class Guarded(FunctionDestination):
+class GuardedFunction(FunctionDestination):
     """Its functions take the activity's arguments, refuse by raising, and keep whole results."""
 
     def __init__(self, spec: Once, owner: object, converter: PayloadConverter) -> None:
@@ -102,12 +102,12 @@ class Guarded(FunctionDestination):
             call.returned.append(returned)
         return Ok(id_of(returned), self.results.stored(returned), self._status(returned))
 
-    def _sighting(self, found: Any, outbound: Outbound) -> Sighting:
+    def _probe_result(self, found: Any, outbound: Outbound) -> ProbeResult:
         if doubt := doubt_about(found, needs_objects=self.results.needed):
             return doubt
         if call := _call_for(outbound):
             call.found += found
-        return sighting_of(
+        return probe_result_of(
             [Match(id_of(it), self.results.stored(it), status=self._status(it)) for it in found]
         )
 

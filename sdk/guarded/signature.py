@@ -41,7 +41,7 @@ def takes_self(function: Callable[..., Any]) -> bool:
     return next(iter(inspect.signature(function).parameters), None) in ("self", "cls")
 
 
-class Shape:
+class ArgumentFields:
     """The effect type of a function. Its fields are the parameters or, where the only parameter is
     a dataclass or a pydantic model, that one's attributes."""
 

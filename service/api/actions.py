@@ -1,12 +1,12 @@
-"""An operator's decisions and standing orders."""
+"""An operator's decisions and controls."""
 
 from functools import partial
 from typing import Any, Literal
 
 from fastapi import Request, Response
 
-from onceward.core.model.controls import LIFTING, ORDERS, Order, Target
-from onceward.core.protocol.actions import Verb
+from onceward.core.model.controls import COMMANDS, LIFTING, ControlKind, Target
+from onceward.core.protocol.operator_actions import Verb
 from onceward.operations import views
 from onceward.service.api.common import (
     Access,
@@ -92,7 +92,7 @@ class NewControl(ControlTarget):
 @router.get("/v1/controls")
 async def list_controls(request: Request) -> Response:
     """The orders in force."""
-    found = await operator_of(request).orders()
+    found = await operator_of(request).controls_in_force()
     return Json({"controls": [views.control(each) for each in found]})
 
 
@@ -103,11 +103,11 @@ async def close_breaker(request: Request, body: NamedBody) -> Response:
     return Json({"message": "Closed."})
 
 
-def _add_order(name: str, order: Order, target: Target | None, meaning: str) -> None:
+def _add_order(name: str, kind: ControlKind, target: Target | None, meaning: str) -> None:
     async def give(request: Request, body: SignedBody) -> Response:
         operator, said = operator_of(request), dict(body)
         given = (
-            order,
+            kind,
             target or Target(said["target"]),
             said.get("name", ""),
             body.signature(request),
@@ -121,5 +121,5 @@ def _add_order(name: str, order: Order, target: Target | None, meaning: str) -> 
     router.post(f"/v1/controls/{name}", name=name.replace("-", "_"), description=meaning)(give)
 
 
-for _name, _order in ORDERS.items():
+for _name, _order in COMMANDS.items():
     _add_order(_name, *_order)

@@ -16,7 +16,7 @@ from onceward import InvalidEffect, LedgerUnavailable, OncewardError
 from onceward.core import values
 from onceward.core.errors import ActionRefused, Forbidden, NewerRelease, TooLarge, UnknownEffect
 from onceward.core.model.callers import Signature
-from onceward.core.model.holders import Holder
+from onceward.core.model.principals import Principal
 from onceward.operations.bulk import UnknownPlan
 from onceward.operations.operator import Operator
 from onceward.service.runtime.node import Node
@@ -51,7 +51,7 @@ class SignedBody(Body):
     reason: str
 
     def signature(self, request: Request) -> Signature:
-        return holder_of(request).signs(self.by, self.reason)
+        return principal_of(request).signs(self.by, self.reason)
 
 
 class NamedBody(SignedBody):
@@ -77,13 +77,13 @@ def node_of(request: Request) -> Node:
     return node
 
 
-def holder_of(request: Request) -> Holder:
-    holder: Holder = request.state.holder
-    return holder
+def principal_of(request: Request) -> Principal:
+    principal: Principal = request.state.principal
+    return principal
 
 
 def operator_of(request: Request) -> Operator:
-    return node_of(request).operator.acting_as(holder_of(request))
+    return node_of(request).operator.acting_as(principal_of(request))
 
 
 def authenticated_router(needed: Access, max_body: int = MAX_BODY) -> APIRouter:
@@ -111,14 +111,16 @@ def authenticated_router(needed: Access, max_body: int = MAX_BODY) -> APIRouter:
 
 async def _authorise(request: Request, needed: Access) -> None:
     header = request.headers.get("authorization", "")
-    if (holder := await request.app.state.tokens.bearer(node_of(request).ledger, header)) is None:
+    if (
+        principal := await request.app.state.tokens.bearer(node_of(request).ledger, header)
+    ) is None:
         message = "send a valid token as 'Authorization: Bearer TOKEN'"
         raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
-    if holder.bind:
+    if principal.bind:
         raise HTTPException(403, "a token with bound fields works only at /mcp")
-    if needed is Access.OPERATOR and not holder.operator:
+    if needed is Access.OPERATOR and not principal.operator:
         raise HTTPException(403, "this needs the operator token")
-    request.state.holder = holder
+    request.state.principal = principal
 
 
 class _Parsed(Request):

@@ -12,12 +12,19 @@ from onceward.client import NEVER_ACCEPTED
 from onceward.core.errors import TooLarge, UnknownEffect, within
 from onceward.core.model.callers import Authority, Caller, CallerOptions, caller_of
 from onceward.core.model.effects import Intent
-from onceward.core.model.outcome import flat
+from onceward.core.model.outcomes import flat
 from onceward.core.model.states import FindingKind, Hold, OutcomeKind, Stage, State
 from onceward.core.values import MAX_BATCH, MAX_BATCH_BYTES
 from onceward.ledger import history, search
 from onceward.operations import views
-from onceward.service.api.common import Access, Body, Json, authenticated_router, holder_of, node_of
+from onceward.service.api.common import (
+    Access,
+    Body,
+    Json,
+    authenticated_router,
+    node_of,
+    principal_of,
+)
 
 public = APIRouter()
 router = authenticated_router(Access.CALLER)
@@ -50,11 +57,11 @@ class EffectRequest(NewEffect):
     request_id: str | None = None
 
     def read(self, request: Request) -> tuple[Intent, Caller]:
-        holder = holder_of(request)
-        holder.require(self.type, self.scope)
+        principal = principal_of(request)
+        principal.require(self.type, self.scope)
         intent = node_of(request).routes.intent(self.type, self.scope, self.fields)
         caller = caller_of(self.request_id or uuid.uuid4().hex, cast(CallerOptions, dict(self)))
-        return intent, replace(caller, token=holder.name) if holder.name else caller
+        return intent, replace(caller, token=principal.name) if principal.name else caller
 
 
 class OutcomeBody(BaseModel):
@@ -110,22 +117,22 @@ async def request_effect(request: Request, body: EffectRequest, wait: Wait = 10)
 @router.get("/v1/effects/{effect_id}", responses={200: {"model": EffectBody}})
 async def read_effect(request: Request, effect_id: str, wait: Wait = 0) -> Response:
     """An effect's state and evidence. 404 means that no request for it was ever accepted."""
-    node, holder = node_of(request), holder_of(request)
+    node, principal = node_of(request), principal_of(request)
     try:
-        found = await node.ledger.read(history.resolve, effect_id, holder)
+        found = await node.ledger.read(history.resolve, effect_id, principal)
     except UnknownEffect as error:
         # The start of several effects' ids says nothing of any of them.
-        if await node.ledger.read(search.count, search.Filter(effect_id, within=holder), 2) > 1:
+        if await node.ledger.read(search.count, search.Filter(effect_id, within=principal), 2) > 1:
             raise
         return _never_accepted(str(error))
     if wait and found.record.open:
         await node.intake.settled(found.record.effect_id, wait)
         found = await node.ledger.read(history.resolve, found.record.effect_id)
-    told = await node.operator.outcome(found)
-    forgotten = told.kind is OutcomeKind.UNKNOWN  # As it may be after a restore.
+    outcome = await node.operator.outcome(found)
+    forgotten = outcome.kind is OutcomeKind.UNKNOWN  # As it may be after a restore.
     if not (found.record.state or found.record.findings or forgotten):
         return _never_accepted("every request for this effect was denied, so it was never accepted")
-    return Json(views.detail(found) | {"told": flat(told)})
+    return Json(views.detail(found) | {"told": flat(outcome)})
 
 
 def _never_accepted(message: str) -> Response:

@@ -11,7 +11,7 @@ from onceward.ledger import Ledger
 from onceward.ledger.search import Filter, instant, look
 from onceward.operations import views
 from onceward.operations.export import Format, export
-from onceward.service.api.common import Access, Json, authenticated_router, holder_of, node_of
+from onceward.service.api.common import Access, Json, authenticated_router, node_of, principal_of
 from onceward.service.runtime.metrics import MEDIA_TYPE
 from onceward.service.runtime.node import Node
 
@@ -22,7 +22,7 @@ evidence = authenticated_router(Access.OPERATOR)
 @monitoring.get("/metrics", responses={200: {"content": {"text/plain": {}}}})
 async def metrics(request: Request) -> Response:
     """Prometheus metrics."""
-    holder_of(request).require_all()
+    principal_of(request).require_all()
     return await _metrics(request)
 
 
@@ -52,7 +52,7 @@ def _filter(
 ) -> Filter:
     times = instant("since", since), instant("until", until)
     return Filter(
-        q, state, type, scope, destination, attention, needs_person, *times, holder_of(request)
+        q, state, type, scope, destination, attention, needs_person, *times, principal_of(request)
     )
 
 

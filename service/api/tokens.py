@@ -7,7 +7,7 @@ from fastapi import Request, Response
 from onceward.core import values
 from onceward.core.errors import ConfigError, InvalidEffect
 from onceward.core.model.declaration import seconds
-from onceward.core.model.holders import Holder
+from onceward.core.model.principals import Principal
 from onceward.operations import named_tokens, views
 from onceward.service.api.common import (
     Access,
@@ -15,8 +15,8 @@ from onceward.service.api.common import (
     Json,
     NamedBody,
     authenticated_router,
-    holder_of,
     operator_of,
+    principal_of,
 )
 
 router = authenticated_router(Access.OPERATOR)
@@ -41,8 +41,8 @@ async def make_token(request: Request, body: NewToken) -> Response:
         raise InvalidEffect("expires_in", problem) from None
     for field, value in body.bind.items():
         values.check_value("bind", [field, value])
-    name, maker = body.name or uuid.uuid4().hex[:16], holder_of(request).name or "the API"
-    wanted = Holder(name, False, (body.scope,), (*body.types,), body.bind, made_by=maker)
+    name, maker = body.name or uuid.uuid4().hex[:16], principal_of(request).name or "the API"
+    wanted = Principal(name, False, (body.scope,), (*body.types,), body.bind, made_by=maker)
     secret, made = await named_tokens.create(operator_of(request), wanted, life)
     return Json({"token": secret, **views.token(made)}, 201)
 

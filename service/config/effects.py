@@ -11,8 +11,8 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, Strict
 from pydantic_core import SchemaError
 
+from onceward.core.model.constraints import Constraint
 from onceward.core.model.effects import Caseless, Effect, Exact, Role, type_of
-from onceward.core.model.fences import Fence
 from onceward.core.model.limits import Approval, Budget, Number, RateCap, amount_of
 from onceward.core.options import Mistake, Table, list_of, optional, required, suggest, within
 from onceward.service.config import tables
@@ -97,17 +97,19 @@ class FieldTable(Table):
         minimum, maximum = self._bound("minimum"), self._bound("maximum")
         if minimum and maximum and Decimal(minimum) > Decimal(maximum):
             raise Mistake("minimum", "is more than maximum")
-        fence = Fence(self.choices, self.pattern and f"^(?:{self.pattern})$", minimum, maximum)
+        constraint = Constraint(
+            self.choices, self.pattern and f"^(?:{self.pattern})$", minimum, maximum
+        )
         try:
             # Alone too, since "a)|(b" would be taken once wrapped, and would escape the anchors.
-            Fence(pattern=self.pattern).problem("")
-            fence.problem("")
+            Constraint(pattern=self.pattern).problem("")
+            constraint.problem("")
         except SchemaError:
             raise Mistake("pattern", "is not a regular expression that can be used") from None
         for choice in self.choices or ():
-            if problem := fence.problem(choice):
+            if problem := constraint.problem(choice):
                 raise Mistake("choices", f"{choice!r} {problem}")
-        return [AfterValidator(fence.checked), fence]
+        return [AfterValidator(constraint.checked), constraint]
 
     def _check_keys_fit_the_type(self) -> None:
         kind, given = self.type.removesuffix("?"), self.model_fields_set

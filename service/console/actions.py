@@ -6,8 +6,8 @@ from fastapi import APIRouter, Request, Response
 from starlette.exceptions import HTTPException
 
 from onceward.core import values
-from onceward.core.model.controls import Order, Target
-from onceward.core.protocol.actions import Acted, Result, Verb
+from onceward.core.model.controls import ControlKind, Target
+from onceward.core.protocol.operator_actions import Acted, ActionResult, Verb
 from onceward.operations import results
 from onceward.operations.operator import ActionOptions
 from onceward.service.console.forms import choice, form_of, number
@@ -57,9 +57,9 @@ async def decide(request: Request, effect: str, action: str) -> Response:
 
 
 def _banner(verb: Verb, acted: Acted) -> Banner:
-    subject, late = acted.record.subject, acted.result is Result.TOO_LATE
+    subject, late = acted.record.subject, acted.result is ActionResult.TOO_LATE
     name = f"{' · '.join(subject.identity.values())} ({subject.effect_type} in {subject.scope})"
-    if acted.result is Result.NEEDS_RESULT:
+    if acted.result is ActionResult.NEEDS_RESULT:
         return Banner(_NEEDS_RESULT.format(name[:_LONGEST_NAME]), warning=True)
     return Banner((_TOO_LATE if late else DONE[verb]).format(name[:_LONGEST_NAME]), late)
 
@@ -72,7 +72,7 @@ async def pause(request: Request) -> Response:
         raise HTTPException(422, "A grant or a branch can't be paused.")
     place = partial(operator.place, unseen=bool(form.get("unseen")))
     give = operator.lift if form.get("resume") else place
-    await give(Order.PAUSE, target, form.get("name") or "", form.signature)
+    await give(ControlKind.PAUSE, target, form.get("name") or "", form.signature)
     return redirect("/")
 
 

@@ -28,14 +28,14 @@ async def sign_in(request: Request) -> Response:
     wanted, typed = fields.get("wanted", ""), fields.get("name", "")
     if len(typed) > LONGEST_LOGIN:
         raise TooLarge("name", f"is longer than {LONGEST_LOGIN} characters")
-    holder = await state.tokens.holder(state.ledger, fields.get("token", ""))
-    if not (holder and holder.operator):
+    principal = await state.tokens.principal(state.ledger, fields.get("token", ""))
+    if not (principal and principal.operator):
         return render(request, "sign_in", 401, wanted=wanted, name=typed, wrong=True)
-    name = holder.name or clean_name("name", typed)
+    name = principal.name or clean_name("name", typed)
     response = RedirectResponse(wanted if wanted.startswith(f"{ROOT}/") else f"{ROOT}/", 303)
     https = "https" in (request.url.scheme, request.headers.get("x-forwarded-proto"))
     cookie = state.cookies.dumps(
-        [name, secrets.token_hex(16), *[holder.made_at] * bool(holder.name)]
+        [name, secrets.token_hex(16), *[principal.made_at] * bool(principal.name)]
     )
     response.set_cookie(COOKIE, cookie, LIFETIME, path=ROOT, httponly=True, secure=https)
     return response

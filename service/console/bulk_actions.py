@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from starlette.exceptions import HTTPException
 
 from onceward.core.errors import InvalidEffect, OncewardError
-from onceward.core.protocol.actions import Verb
+from onceward.core.protocol.operator_actions import Verb
 from onceward.ledger import search
 from onceward.ledger.plans import PlanState
 from onceward.operations import bulk

@@ -63,7 +63,7 @@ async def facts_of(operator: Operator, seen: History) -> list[tuple[str, str]]:
     facts = [("Asked for by", ", ".join([*askers][:5]))] * bool(askers)
     if record.held and record.held.why:
         facts.append(("Waits because", record.held.why))
-    if latest := record.progress and record.round.progress:
+    if latest := record.progress and record.generation.progress:
         facts.append(("Progress", f"{latest.stage} (its status is {latest.status or 'not given'})"))
     route = operator.routes and operator.routes.get(record.subject.effect_type)
     if route and record.binding and route.effect_type.budgets:

@@ -37,7 +37,7 @@ class Form:
 
     @property
     def signature(self) -> Signature:
-        return self.session.holder.signs(self.session.name, self.fields.get("reason", ""))
+        return self.session.principal.signs(self.session.name, self.fields.get("reason", ""))
 
 
 async def fields_of(request: Request) -> dict[str, str]:
@@ -80,5 +80,5 @@ def filter_of(request: Request, given: Callable[[str], str | None]) -> Filter:
         bool(given("needs_person")),
         instant("since", given("since")),
         instant("until", given("until")),
-        signed_in(request).holder,
+        signed_in(request).principal,
     )

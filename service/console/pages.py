@@ -5,11 +5,11 @@ from urllib.parse import quote, urlencode
 from fastapi import APIRouter, Depends, Request, Response
 
 from onceward.core import values
-from onceward.core.model.controls import Order, Target
+from onceward.core.model.controls import ControlKind, Target
 from onceward.core.model.states import Attention
 from onceward.core.protocol import steps
-from onceward.core.protocol.actions import Verb, legal
-from onceward.ledger import agenda, breakers, controls, facts, history, schema
+from onceward.core.protocol.operator_actions import Verb, legal
+from onceward.ledger import breakers, controls, facts, history, job_runs, schema, waiters
 from onceward.ledger.overview import overview
 from onceward.ledger.search import Filter, fields, find, look
 from onceward.operations import bulk, export
@@ -29,7 +29,7 @@ _TIMES = ("since", "until")
 @router.get("/")
 async def front(request: Request) -> Response:
     state = state_of(request)
-    if signed_in(request).holder.limited:  # The overview is of the whole ledger.
+    if signed_in(request).principal.limited:  # The overview is of the whole ledger.
         return redirect("/effects?needs_person=1")
     ledger, routes = state.ledger, state.operator.routes
     orders = await ledger.read(controls.in_force, 20)
@@ -39,12 +39,12 @@ async def front(request: Request) -> Response:
         "overview",
         overview=await ledger.read(overview),
         waiting=waiting.records,
-        orders=orders,
+        controls=orders,
         breakers=await ledger.read(breakers.tripped),
-        paused={(each.target, each.name) for each in orders if each.order is Order.PAUSE},
+        paused={(each.target, each.name) for each in orders if each.kind is ControlKind.PAUSE},
         everything=(Target.ALL, ""),
         destinations=routes.destinations if routes else {},
-        reconciled=(await ledger.read(agenda.marks)).get(agenda.RECONCILER),
+        reconciled=(await ledger.read(job_runs.last_runs)).get(job_runs.RECONCILER),
     )
 
 
@@ -84,7 +84,7 @@ async def download(request: Request) -> Response:
 @router.get("/approvals")
 async def approvals(request: Request) -> Response:
     ledger, query = state_of(request).ledger, request.query_params
-    wanted = Filter(attention=Attention.APPROVAL, within=signed_in(request).holder)
+    wanted = Filter(attention=Attention.APPROVAL, within=signed_in(request).principal)
     after = number("after", query.get("after"))
     found = await ledger.read(find, wanted, after=after, limit=20, oldest_first=True)
     queue = []
@@ -107,7 +107,7 @@ async def effect_page(request: Request, effect: str) -> Response:
     destination = routes.destinations.get(record.destination) if routes else None
     impossible = [] if state.operator.can_probe(record) else [Verb.PROBE]
     impossible += [] if routes else [Verb.COMPENSATE]
-    drivers = await state.ledger.read(agenda.workflows_of, [record.effect_id])
+    drivers = await state.ledger.read(waiters.workflows_of, [record.effect_id])
     workflows = [
         *drivers[record.effect_id],
         *(c.workflow_id for c in callers_in(seen) if c.workflow_id),
@@ -125,7 +125,7 @@ async def effect_page(request: Request, effect: str) -> Response:
         gone=gone and await operator.other_effects(record),
         returns=None if returns is None else values.dumps(returns),
         record=record,
-        told=await operator.outcome(seen),
+        outcome=await operator.outcome(seen),
         steps=steps_of(seen),
         fields=fields_in(seen, record.binding.digest if record.binding else None),
         result=seen.payloads.get(record.result or ""),
@@ -133,7 +133,7 @@ async def effect_page(request: Request, effect: str) -> Response:
         next_probe=steps.next_probe_at(record, destination.declaration) if destination else None,
         now=now,
         verbs=verbs,
-        types=[*filter(operator.holder.has_type, routes.names if routes else ())],
+        types=[*filter(operator.principal.has_type, routes.names if routes else ())],
         limits=await facts_of(operator, seen),
         workflows={name: ui and f"{ui}/workflows/{quote(name, safe='')}" for name in workflows[:5]}
         or ({"Find it in Temporal": f"{ui}/workflows?query={quote(named)}"} if ui else {}),

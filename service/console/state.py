@@ -8,7 +8,7 @@ from pathlib import Path
 from fastapi import Request
 from itsdangerous import BadData, URLSafeTimedSerializer
 
-from onceward.core.model.holders import ANYONE, Holder
+from onceward.core.model.principals import ANYONE, Principal
 from onceward.ledger import tokens as stored
 from onceward.operations.operator import Operator
 from onceward.service.runtime.tokens import Tokens
@@ -21,7 +21,7 @@ LIFETIME = 12 * 3600
 class Session:
     name: str
     csrf: str
-    holder: Holder
+    principal: Principal
 
 
 class SignInNeeded(Exception):
@@ -54,10 +54,10 @@ async def recognise(request: Request) -> Session | None:
         name, csrf, *made_at = state.cookies.loads(request.cookies.get(COOKIE, ""), LIFETIME)
         if not made_at:
             return Session(name, csrf, ANYONE)
-        holder = await state.ledger.read(stored.named, state.ledger.database, name)
+        principal = await state.ledger.read(stored.named, state.ledger.database, name)
         # In another ledger, or a restored one, the name may be another token's.
-        if holder and made_at == [holder.made_at]:
-            return Session(name, csrf, holder)
+        if principal and made_at == [principal.made_at]:
+            return Session(name, csrf, principal)
     return None
 
 
@@ -66,7 +66,7 @@ def session_of(request: Request) -> Session | None:
 
 
 def operator_of(request: Request) -> Operator:
-    return state_of(request).operator.acting_as(signed_in(request).holder)
+    return state_of(request).operator.acting_as(signed_in(request).principal)
 
 
 def signed_in(request: Request) -> Session:

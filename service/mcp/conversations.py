@@ -15,7 +15,7 @@ from onceward.core.errors import ConfigError, InvalidEffect
 from onceward.core.messages import Inquiry
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import EffectType
-from onceward.core.model.outcome import Outcome
+from onceward.core.model.outcomes import Outcome
 from onceward.service.mcp.bound_arguments import BoundArguments
 from onceward.service.runtime.node import Node
 

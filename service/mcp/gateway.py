@@ -103,9 +103,9 @@ class HttpGateway:
             return await foreign(scope, receive, send)
         try:
             header = request.headers.get("authorization", "")
-            if holder := await self._tokens.bearer(self._node.ledger, header):
-                limits = (holder.sole_scope, (*holder.bind.items(),), holder.types)
-                request.state.admitted = (self._conversation(*limits), holder.name)
+            if principal := await self._tokens.bearer(self._node.ledger, header):
+                limits = (principal.sole_scope, (*principal.bind.items(),), principal.types)
+                request.state.admitted = (self._conversation(*limits), principal.name)
                 receiving = self._while_valid(header, receive)
                 return await self._manager.handle_request(scope, receiving, send)
         except _TokenEnded:
@@ -176,12 +176,12 @@ def _server(
         asker = Caller(
             uuid.uuid4().hex, call_id=values.brief(f"mcp-{context.request_id}", 200), token=token
         )
-        told = await conversation.use(call.name, call.arguments or {}, asker, wait)
+        outcome = await conversation.use(call.name, call.arguments or {}, asker, wait)
         return types.CallToolResult(
-            content=[types.TextContent(type="text", text=json.dumps(told))],
-            structured_content=told,
+            content=[types.TextContent(type="text", text=json.dumps(outcome))],
+            structured_content=outcome,
             # Only this invites another try. A client that saw `unknown` as an error might retry.
-            is_error=told["status"] == results.Status.INVALID,
+            is_error=outcome["status"] == results.Status.INVALID,
         )
 
     handlers: dict[str, Any] = {"on_list_tools": list_tools, "on_call_tool": call_tool}

@@ -8,16 +8,15 @@ from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.client import Client
 from temporalio.service import RPCError
 
-from onceward.activities.dispatch import pollers
 from onceward.activities.routes import Routes
-from onceward.activities.sights import Sights
+from onceward.activities.sight_checker import SightChecker
 from onceward.core.errors import LedgerUnavailable, OncewardError, WrongLedger
-from onceward.core.messages import beside
+from onceward.core.messages import system_queue
 from onceward.core.model.breakers import advice
 from onceward.core.model.declaration import spell
 from onceward.core.model.effects import type_of
-from onceward.core.protocol.sight import Look
-from onceward.ledger import Ledger, agenda, breakers, controls, failures, history, inbox, schema
+from onceward.core.protocol.sight_checks import SightCheck
+from onceward.ledger import Ledger, breakers, controls, failures, history, job_runs, outbox, schema
 from onceward.service.config import Config, load
 from onceward.service.config.settings import Settings
 from onceward.service.runtime import cluster
@@ -25,6 +24,7 @@ from onceward.verification import Grade, Observation, observed
 from onceward.worker.binding import Binding
 from onceward.worker.restores import RestoreDetector
 from onceward.worker.temporal_store import TemporalStore
+from onceward.worker.workflow_calls import pollers
 
 
 async def examine(file: Path, settings: Settings, sample: int | None) -> AsyncIterator[Observation]:
@@ -63,14 +63,14 @@ async def _ledger(
     await ledger.check_writable()
     if config:
         await ledger.read(schema.check_identities, map(type_of, config.routes))
-        async for observation in _sights(ledger, Routes(config.routes)):
+        async for observation in _sight_checker(ledger, Routes(config.routes)):
             yield observation
     checked, wrong = await ledger.read(history.drifted, sample)
     which = f"; {len(wrong)} differ, such as {wrong[0]}" if wrong else ""
     yield observed(
         "cached state", not wrong, f"{checked} effect(s) compared with their events{which}"
     )
-    if last := (await ledger.read(agenda.marks)).get(agenda.RECONCILER):
+    if last := (await ledger.read(job_runs.last_runs)).get(job_runs.RECONCILER):
         age = max(await ledger.now() - last, 0)
         recent = age < 60 + 3 * (config.reconcile_every if config else 10)
         yield observed("reconciler", recent, f"last pass {spell(age)} ago", Grade.WARNING)
@@ -79,34 +79,34 @@ async def _ledger(
     for it in await ledger.read(failures.current, await ledger.now()):
         said = f"{it.job} has failed {it.count} times in a row in {it.process}: {it.cause}"
         yield Observation("job", Grade.WARNING if it.outage else Grade.FAILED, said)
-    if waiting := await ledger.read(inbox.count):
+    if waiting := await ledger.read(outbox.count):
         yield Observation("accept", Grade.WARNING, f"{waiting} request(s) wait for a worker")
     for control in await ledger.read(controls.in_force):
-        if control.order != "block":
+        if control.kind != "block":
             yield Observation("sends are held", Grade.WARNING, str(control))
     for place, breaker in (await ledger.read(breakers.tripped)).items():
         yield Observation("breaker", Grade.WARNING, advice(*place, breaker))
 
 
-async def _sights(ledger: Ledger, routes: Routes) -> AsyncIterator[Observation]:
-    sights, now = Sights(ledger, routes), await ledger.now()
+async def _sight_checker(ledger: Ledger, routes: Routes) -> AsyncIterator[Observation]:
+    checker, now = SightChecker(ledger, routes), await ledger.now()
     for name, destination in routes.destinations.items():
         declared = destination.declaration
         if declared.probes and declared.sight_check:
             for account in declared.accounts or [""]:
-                look = await sights.look(name, account, now, now)
-                yield _probe_check(f"probe {name} {account}".strip(), look)
+                sight = await checker.check(name, account, now, now)
+                yield _probe_check(f"probe {name} {account}".strip(), sight)
         await destination.close()
 
 
-def _probe_check(check: str, look: Look) -> Observation:
-    if look.newest is None:
+def _probe_check(check: str, sight: SightCheck) -> Observation:
+    if sight.newest is None:
         why = "unchecked: it has no witness yet, so it permits no resend"
         return Observation(check, Grade.NOTE, f"{why}; run `onceward verify`")
-    if look.found is None:
-        cause = "is blind: it finds none of" if look.answered else "fails for each of"
+    if sight.found is None:
+        cause = "is blind: it finds none of" if sight.answered else "fails for each of"
         return observed(check, False, f"it {cause} the newest effects; run `onceward verify`")
-    if look.found != look.newest:
+    if sight.found != sight.newest:
         return Observation(check, Grade.WARNING, "it finds an older effect only")
     return observed(check, True, "it finds the newest effect")
 
@@ -122,7 +122,9 @@ async def _temporal(settings: Settings, ledger: Ledger | None) -> AsyncIterator[
         return
     home, kind = settings.task_queue, TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY
     try:
-        workers = max([len(await pollers(client, queue, kind)) for queue in (home, beside(home))])
+        workers = max(
+            [len(await pollers(client, queue, kind)) for queue in (home, system_queue(home))]
+        )
         yield observed("temporal", True, f"{options['target_host']}, namespace {client.namespace}")
         yield observed("workers", workers, f"{workers} polled {home} in the last few minutes")
         if ledger:
@@ -145,7 +147,7 @@ async def _kept_in_temporal(
     except WrongLedger as error:
         yield observed("ledger id", False, str(error))
     if await RestoreDetector(ledger, TemporalStore(lambda: client), ours.id).would_declare():
-        why = "the ledger has lost commits, or Temporal's copy of its marks was overwritten"
+        why = "the ledger has lost commits, or Temporal's copy of its watermarks was overwritten"
         yield Observation(
             "restore", Grade.WARNING, f"{why}; the next worker will declare a restore"
         )

@@ -18,11 +18,11 @@ from onceward.activities.engine import Engine
 from onceward.activities.probing import SKIPPED
 from onceward.core.model import events
 from onceward.core.model.answers import Exists, Match
-from onceward.core.model.controls import Order
+from onceward.core.model.controls import ControlKind
 from onceward.core.model.events import Entry
-from onceward.core.model.record import Fate, Record, Source
+from onceward.core.model.record import AttemptStatus, Record, Source
 from onceward.core.model.states import IN_DOUBT, Attention, FindingKind, OutcomeKind, State
-from onceward.ledger import Connection, agenda, breakers, controls, overview, search
+from onceward.ledger import Connection, breakers, controls, job_runs, overview, search
 from onceward.ledger.shared import SELF_DECLARED
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -143,9 +143,9 @@ class Metrics:
                     case events.Answered():
                         if (claimed_at := _claimed_at(record, event)) is not None:
                             self._observe_send(destination, max(entry.at - claimed_at, 0))
-                    case events.Probed() if event.sighting != SKIPPED:
+                    case events.Probed() if event.result != SKIPPED:
                         self._probes[destination,] += 1
-                        if isinstance(event.sighting, Indeterminate):
+                        if isinstance(event.result, Indeterminate):
                             self._probe_errors[destination,] += 1
                     case events.Found():
                         self._findings[destination, event.finding] += 1
@@ -180,10 +180,13 @@ def _outcome(record: Record, entry: Entry) -> OutcomeKind | None:
     """`committed` and `failed` count when they come about, whether or not a caller still waits."""
     source = record.proof.source if record.proof else None
     match entry.event:
-        case events.Decided(told=told) if told not in (OutcomeKind.COMMITTED, OutcomeKind.FAILED):
-            return told
+        case events.Decided(outcome=outcome) if outcome not in (
+            OutcomeKind.COMMITTED,
+            OutcomeKind.FAILED,
+        ):
+            return outcome
         case events.Answered(answer=Ok()) if source is Source.REPLY:
-            first = sum(attempt.fate is Fate.OK for attempt in record.attempts) <= 1
+            first = sum(attempt.status is AttemptStatus.OK for attempt in record.attempts) <= 1
             return OutcomeKind.COMMITTED if first or record.reopenings else None
         case events.Found(finding=kind) if source is Source.PROBE and kind not in _NO_OBJECT:
             first = sum(each.kind not in _NO_OBJECT for each in record.findings) == 1
@@ -216,7 +219,7 @@ def _gauges(connection: Connection, now: float, destinations: set[str]) -> list[
             oldest = min([oldest, *(attempt.claimed_at for attempt in record.attempts_in_doubt)])
     waiting = overview.attention(connection)
     tripped = [destination for destination, _ in breakers.tripped(connection)]
-    restores = [it for it in controls.in_force(connection) if it.order is Order.RESTORE]
+    restores = [it for it in controls.in_force(connection) if it.kind is ControlKind.RESTORE]
     self_declared = sum(it.signature == SELF_DECLARED for it in restores)
     return [
         _Metric("open_doubts", "Effects in doubt.", ("state",), doubts),
@@ -243,6 +246,6 @@ def _gauges(connection: Connection, now: float, destinations: set[str]) -> list[
             "reconciler_last_pass_timestamp_seconds",
             "When the reconciler last finished a pass, or 0.",
             (),
-            {(): agenda.marks(connection).get(agenda.RECONCILER, 0)},
+            {(): job_runs.last_runs(connection).get(job_runs.RECONCILER, 0)},
         ),
     ]

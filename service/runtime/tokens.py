@@ -9,7 +9,7 @@ from typing import Self
 from filelock import FileLock
 
 from onceward.core.errors import ConfigError
-from onceward.core.model.holders import ANYONE, Holder
+from onceward.core.model.principals import ANYONE, Principal
 from onceward.core.values import brief
 from onceward.ledger import Ledger
 from onceward.ledger import tokens as stored
@@ -34,16 +34,16 @@ class Tokens:
             raise ConfigError("ONCEWARD_TOKEN and ONCEWARD_OPERATOR_TOKEN must differ")
         return tokens
 
-    async def bearer(self, ledger: Ledger, header: str) -> Holder | None:
+    async def bearer(self, ledger: Ledger, header: str) -> Principal | None:
         scheme, _, token = header.partition(" ")
-        return await self.holder(ledger, token) if scheme.lower() == "bearer" else None
+        return await self.principal(ledger, token) if scheme.lower() == "bearer" else None
 
-    async def holder(self, ledger: Ledger, token: str) -> Holder | None:
+    async def principal(self, ledger: Ledger, token: str) -> Principal | None:
         """A named one is looked up each time, so that revoking it takes effect at once."""
         given = brief(token.strip(), 4096)
-        for holder, known in ((ANYONE, self.operator), (Holder(), self.caller)):
+        for principal, known in ((ANYONE, self.operator), (Principal(), self.caller)):
             if given and hmac.compare_digest(given.encode(), known.encode()):
-                return holder
+                return principal
         if not given.startswith("owt_"):
             return None
         return await ledger.read(stored.holding, ledger.database, given)

@@ -25,7 +25,7 @@ from onceward import (
     effect_id,
     execute_effect,
 )
-from onceward.ledger import inbox
+from onceward.ledger import outbox
 from tests.adoption.shop import Charge, engine_for, metadata, orders, place
 from tests.support.command import ROOT
 from tests.support.flows import PlainActivity, nothing
@@ -55,7 +55,7 @@ class Shop:
         """What the bank has seen, once that many are done and the rest were taken."""
 
         async def done():
-            return len(self.charged) >= count and await self.ledger.read(inbox.count) == left
+            return len(self.charged) >= count and await self.ledger.read(outbox.count) == left
 
         await eventually(done)
         return sorted(self.charged)
@@ -88,7 +88,7 @@ async def test_a_kill_on_either_side_of_the_commit(shop):
         program = (sys.executable, "-m", "tests.adoption.shop", shop.url, moment)
         assert await (await asyncio.create_subprocess_exec(*program, cwd=ROOT)).wait() == -SIGKILL
     async with shop.working():
-        assert await shop.charges(1) == shop.orders() == ["after"]
+        assert await shop.charges(1) == shop.controls_in_force() == ["after"]
     assert await shop.ledger.history(effect_id(Charge(order_id="before"), scope="acme")) is None
 
 
@@ -102,9 +102,9 @@ async def test_rollbacks_and_repeats(shop):
             savepoint.rollback()
         assert accept(session, Charge(order_id="kept"), scope="acme") == first
         session.commit()
-    assert await shop.ledger.read(inbox.count) == 2
+    assert await shop.ledger.read(outbox.count) == 2
     async with shop.working():
-        assert await shop.charges(1) == shop.orders() == ["kept"]
+        assert await shop.charges(1) == shop.controls_in_force() == ["kept"]
     with Session(shop.database) as session, pytest.raises(EffectConflict, match="amount"):
         accept(session, Charge(order_id="kept", amount=6), scope="acme")
 
@@ -120,7 +120,7 @@ async def test_an_async_session(shop):
             await end()
     await engine.dispose()
     async with shop.working():
-        assert await shop.charges(1) == shop.orders() == ["kept"]
+        assert await shop.charges(1) == shop.controls_in_force() == ["kept"]
 
 
 @pytest.mark.parametrize("schema", [None, "Once Ward"])
@@ -171,7 +171,7 @@ async def test_what_would_never_be_sent_is_refused(sqlite_url, tmp_path):
                 accept(connection, charge, scope="acme", brunch="plan-7")
             with pytest.raises(InvalidEffect, match="must be an Effect"):
                 accept(connection, {"order_id": "1"}, scope="acme")
-        assert await shop.ledger.read(inbox.count) == 0
+        assert await shop.ledger.read(outbox.count) == 0
     with (
         engine_for(f"sqlite:///{tmp_path}/other.db").begin() as connection,
         pytest.raises(ConfigError, match="no ledger"),

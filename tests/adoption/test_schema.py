@@ -10,7 +10,7 @@ from sqlalchemy import Connection, inspect, text
 
 from onceward import ConfigError, accept
 from onceward.core.model.effects import type_of
-from onceward.ledger import Ledger, facts, inbox, schema
+from onceward.ledger import Ledger, facts, outbox, schema
 from tests.adoption.shop import Charge, engine_for, metadata
 from tests.ledger.test_ledger import request
 from tests.support.command import onceward
@@ -56,7 +56,7 @@ async def test_it_is_found_where_it_is_with_no_setting(url, database, tmp_path, 
         await ledger.open([type_of(Charge)])
         with database.begin() as connection:
             accept(connection, Charge(order_id="1"), scope="acme")
-        assert await ledger.read(inbox.count) == 1
+        assert await ledger.read(outbox.count) == 1
     onceward("pause", "--reason", "incident", "--ledger", url, cwd=tmp_path)
     assert schemas(database) == ["public" if folder else "onceward"]
 

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from onceward.core.model.identity import subject_of
-from onceward.core.protocol import actions
+from onceward.core.protocol import operator_actions
 from onceward.ledger import Ledger, search
 from tests.support.command import onceward
 from tests.support.pad import ANA
@@ -30,7 +30,9 @@ def reopen(sqlite_url, tmp_path):
 async def cancel(ledger, *orders):
     for order in orders:
         subject = subject_of("refund", "acme", {"order": order})
-        await ledger.apply(subject.effect_id, partial(actions.cancel, subject=subject, by=ANA))
+        await ledger.apply(
+            subject.effect_id, partial(operator_actions.cancel, subject=subject, by=ANA)
+        )
 
 
 async def reopened(ledger):

@@ -8,7 +8,7 @@ import httpx
 import pytest
 from playwright.async_api import async_playwright, expect
 
-from onceward.core.protocol.actions import Verb
+from onceward.core.protocol.operator_actions import Verb
 from onceward.local.processes import free_port
 from onceward.service.console.actions import DONE
 from onceward.testing.proxy import Action, Fault

@@ -5,17 +5,17 @@ from datetime import UTC, datetime
 
 from onceward import Absent, Ambiguous, Authority, Match, NotSent, Ok, Present, Rejected
 from onceward.core.model.callers import Caller
-from onceward.core.model.controls import Order, Target
-from onceward.core.protocol import actions, turns
-from onceward.core.protocol.actions import Detail, Result, Verb
-from onceward.core.protocol.moves import Claim, Probe, Told
+from onceward.core.model.controls import ControlKind, Target
+from onceward.core.protocol import operator_actions, transitions
+from onceward.core.protocol.next_actions import Claim, Probe, Result
+from onceward.core.protocol.operator_actions import ActionResult, Detail, Verb
 from tests.support.pad import ANA, Pad
 
 LOST_REPLY = Ambiguous("no reply")
 
 
 def cancel(pad):
-    return pad.apply(actions.cancel, pad.intent().subject, ANA)
+    return pad.apply(operator_actions.cancel, pad.intent().subject, ANA)
 
 
 def test_a_frozen_workers_rejection_does_not_speak_for_a_later_attempt():
@@ -67,8 +67,8 @@ def test_a_request_that_lands_after_lost_cancel_and_reopen_is_found():
     first = pad.ask()
     pad.answer(first, LOST_REPLY)
     pad.run(Absent(), within=100)
-    assert cancel(pad) is Result.CANCELLED
-    pad.apply(actions.act, Verb.REOPEN, ANA, pad.record.version, Detail())
+    assert cancel(pad) is ActionResult.CANCELLED
+    pad.apply(operator_actions.act, Verb.REOPEN, ANA, pad.record.version, Detail())
     probe = pad.ask()
     assert list(probe.payloads) == [first.reference, f"{first.reference}_1"]
     pad.sight(probe, Present((Match("obj_1", None, first.reference),)))
@@ -78,14 +78,14 @@ def test_a_request_that_lands_after_lost_cancel_and_reopen_is_found():
 
 def test_a_cancel_that_arrives_before_the_request_holds():
     pad = Pad()
-    assert cancel(pad) is Result.CANCELLED
+    assert cancel(pad) is ActionResult.CANCELLED
     assert (pad.ask().outcome.kind, pad.record.last_claim.number) == ("denied", 0)
 
 
 def test_a_cancel_that_was_too_late_holds_once_the_attempt_proves_unsent():
     pad = Pad()
     claim = pad.ask()
-    assert cancel(pad) is Result.TOO_LATE
+    assert cancel(pad) is ActionResult.TOO_LATE
     assert pad.answer(claim, NotSent("connection refused")).state == "CANCELLED"
     assert pad.run().outcome.kind == "denied"
 
@@ -93,7 +93,7 @@ def test_a_cancel_that_was_too_late_holds_once_the_attempt_proves_unsent():
 def test_a_ledger_restored_to_before_a_claim_waits_for_its_request_to_land():
     forgotten = Pad(probes=True, settle_within=30).ask()
     pad = Pad(probes=True, settle_within=30)
-    pad.order(Order.RESTORE, Target.ALL)
+    pad.control(ControlKind.RESTORE, Target.ALL)
     held = pad.ask()
     assert (held.outcome.hold, held.delay) == ("restore", 40)
     pad.now += 40
@@ -112,7 +112,7 @@ def test_after_a_restore_an_old_rejection_does_not_fail_what_a_forgotten_replay_
     pad = Pad(key_window="1h")
     frozen = pad.ask()
     pad.now += 60
-    pad.order(Order.RESTORE, Target.ALL)
+    pad.control(ControlKind.RESTORE, Target.ALL)
     assert pad.answer(frozen, Rejected("no")).kind == "unknown"
 
 
@@ -120,7 +120,7 @@ def test_declaring_a_key_window_later_does_not_replay_a_send_that_had_no_key():
     pad = Pad()
     pad.answer(pad.ask(), LOST_REPLY)
     pad.route = Pad(key_window="1h").route
-    assert isinstance(pad.run(), Told)
+    assert isinstance(pad.run(), Result)
 
 
 def test_a_new_destination_cannot_prove_a_send_to_the_old_one_absent():
@@ -133,25 +133,27 @@ def test_a_new_destination_cannot_prove_a_send_to_the_old_one_absent():
 def test_a_block_holds_for_an_effect_that_was_first_named_by_a_cancel():
     pad = Pad()
     cancel(pad)
-    pad.order(Order.BLOCK, Target.DESTINATION, "shop")
-    pad.apply(actions.act, Verb.REOPEN, ANA, pad.record.version, Detail(corrected=pad.intent()))
+    pad.control(ControlKind.BLOCK, Target.DESTINATION, "shop")
+    pad.apply(
+        operator_actions.act, Verb.REOPEN, ANA, pad.record.version, Detail(corrected=pad.intent())
+    )
     for _ in range(2):  # A retried activity must end too.
-        assert pad.apply(turns.resume, "t", pad.route, retried=False).outcome.kind == "denied"
+        assert pad.apply(transitions.resume, "t", pad.route, retried=False).outcome.kind == "denied"
 
 
 def test_an_abandoned_send_is_remembered_after_a_reopening():
     pad = Pad()
     pad.answer(pad.ask(), LOST_REPLY)
     for verb in (Verb.ABANDON, Verb.REOPEN):
-        pad.apply(actions.act, verb, ANA, pad.record.version, Detail())
+        pad.apply(operator_actions.act, verb, ANA, pad.record.version, Detail())
     assert "may have happened" in pad.answer(pad.ask(), Rejected("no")).message
-    assert cancel(pad) is Result.TOO_LATE
+    assert cancel(pad) is ActionResult.TOO_LATE
 
 
 def test_a_replay_spends_an_operators_resend():
     pad = Pad(key_window=100)
     pad.answer(pad.ask(), LOST_REPLY)
-    pad.apply(actions.act, Verb.RESEND, ANA, pad.record.version, Detail())
+    pad.apply(operator_actions.act, Verb.RESEND, ANA, pad.record.version, Detail())
     pad.answer(pad.run(), LOST_REPLY)
     pad.now += 100
     assert (pad.ask().outcome.hold, pad.record.last_claim.number) == ("parked", 2)

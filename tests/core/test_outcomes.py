@@ -1,8 +1,8 @@
 """What a failure says follows from codes, whatever words a destination or an operator uses."""
 
 from onceward.core.model.answers import RAISED, Rejected
-from onceward.core.model.controls import Order, Target
-from onceward.core.model.outcome import summary
+from onceward.core.model.controls import ControlKind, Target
+from onceward.core.model.outcomes import summary
 from tests.support.pad import Pad
 
 
@@ -20,8 +20,8 @@ def test_a_rejection_by_an_exception_keeps_its_type():
 
 def test_a_denial_after_a_restore_has_the_caveat():
     pad = Pad()
-    pad.order(Order.RESTORE, Target.ALL)
-    pad.order(Order.BLOCK, Target.ALL)
+    pad.control(ControlKind.RESTORE, Target.ALL)
+    pad.control(ControlKind.BLOCK, Target.ALL)
     outcome = pad.ask().outcome
     assert (outcome.kind, outcome.with_caveat) == ("denied", True)
     assert "An earlier send may have happened." in summary(outcome)

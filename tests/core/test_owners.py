@@ -5,8 +5,8 @@ import pytest
 from onceward import Authority
 from onceward.core.errors import ActionRefused
 from onceward.core.model.callers import Caller
-from onceward.core.protocol import actions, turns
-from onceward.core.protocol.actions import Detail, Verb
+from onceward.core.protocol import operator_actions, transitions
+from onceward.core.protocol.operator_actions import Detail, Verb
 from tests.support.pad import ANA, Pad, Refund
 
 BRIEF = Caller("brief", Authority("grant", datetime.fromtimestamp(1010, UTC)))
@@ -22,24 +22,24 @@ def test_a_denied_owner_leaves_the_effect_listed_for_another_caller():
     pad.ask(Caller("plain"))
     pad.now += 60
     assert pad.ask(BRIEF).outcome.kind == "denied"
-    pad.apply(actions.act, Verb.APPROVE, ANA, pad.record.version, Detail())
+    pad.apply(operator_actions.act, Verb.APPROVE, ANA, pad.record.version, Detail())
     assert pad.record.accepted == (Caller("plain"),)
 
 
 def test_an_approval_that_could_send_nothing_says_so():
     pad = Pad(Large)
     pad.ask(BRIEF)
-    pad.apply(turns.leave, "brief")
+    pad.apply(transitions.leave, "brief")
     pad.now += 60
     with pytest.raises(ActionRefused, match="expired"):
-        pad.apply(actions.act, Verb.APPROVE, ANA, pad.record.version, Detail())
+        pad.apply(operator_actions.act, Verb.APPROVE, ANA, pad.record.version, Detail())
     assert pad.record.attention == "approval"
 
 
 def test_sleepers_are_woken_once_for_one_change():
     pad = Pad(Large)
     pad.ask()
-    pad.apply(turns.accept, pad.route, pad.intent(), Caller("service"))
-    assert pad.record.open.stirred
-    pad.apply(turns.observe, pad.route, pad.record.version)
-    assert not pad.record.open.stirred
+    pad.apply(transitions.accept, pad.route, pad.intent(), Caller("service"))
+    assert pad.record.open.needs_wake
+    pad.apply(transitions.observe, pad.route, pad.record.version)
+    assert not pad.record.open.needs_wake

@@ -14,11 +14,11 @@ from onceward.core.model.answers import (
     Rejected,
 )
 from onceward.core.model.callers import Authority, Caller
-from onceward.core.model.controls import Order, Target
+from onceward.core.model.controls import ControlKind, Target
 from onceward.core.model.states import Hold, State
-from onceward.core.protocol import turns
-from onceward.core.protocol.draft import Draft
-from onceward.core.protocol.moves import Claim, Probe
+from onceward.core.protocol import transitions
+from onceward.core.protocol.next_actions import Claim, Probe
+from onceward.core.protocol.transaction import Transaction
 from tests.support.pad import ANA, Pad, Refund
 
 C1, C3 = {"key_window": 100}, {}
@@ -39,12 +39,12 @@ def test_one_claim_then_repeats_get_the_result(tier):
     claim = pad.ask()
     assert pad.ask(other).outcome.kind == "unknown"
     pad.answer(claim, Ok("r1", {"n": 1}))
-    pad.order(Order.BLOCK, Target.ALL)
+    pad.control(ControlKind.BLOCK, Target.ALL)
     assert pad.ask().outcome.kind == "committed"
     repeat = pad.ask(other, note="reworded").outcome
     assert (repeat.kind, repeat.receipt.result) == ("duplicate", {"n": 1})
     assert pad.ask(other, amount=1).outcome.differing == ("amount",)
-    assert pad.apply(turns.observe, pad.route).delay is None
+    assert pad.apply(transitions.observe, pad.route).delay is None
     assert pad.record.last_claim.number == 1
     assert sum(isinstance(it.event, events.Named) for it in pad.entries) == 1
 
@@ -70,10 +70,10 @@ def test_c1_replays_the_same_request_only_inside_the_window():
     assert (turn.outcome.kind, turn.outcome.hold) == ("unknown", Hold.PARKED)
 
 
-@pytest.mark.parametrize("order", [Order.BLOCK, Order.PAUSE])
+@pytest.mark.parametrize("order", [ControlKind.BLOCK, ControlKind.PAUSE])
 def test_a_replay_must_pass_the_gate(order):
     pad, _ = in_doubt(C1)
-    pad.order(order, Target.SCOPE, "acme")
+    pad.control(order, Target.SCOPE, "acme")
     assert pad.run().outcome.kind == "unknown"
     assert pad.record.last_claim.number == 1
 
@@ -103,7 +103,7 @@ def test_without_a_bound_an_expired_claim_waits_for_a_person(tier):
     pad.ask()
     told = pad.run(Absent()).outcome
     assert (told.kind, told.state, told.hold) == ("unknown", State.AMBIGUOUS, Hold.PARKED)
-    pad.apply(Draft.emit, events.ResendAllowed(ANA))
+    pad.apply(Transaction.emit, events.ResendAllowed(ANA))
     pad.answer(pad.run(Absent()), Ambiguous("reset"))
     pad.run(Absent())
     assert pad.record.last_claim.number == 2
@@ -127,7 +127,7 @@ def test_late_receipts_beat_absence_and_expose_the_duplicate():
 @pytest.mark.parametrize("tier", [C1, BOUNDED], ids=["C1", "bounded"])
 def test_no_send_follows_a_cancel(tier):
     pad, _ = in_doubt(tier)
-    pad.apply(Draft.emit, events.Cancelled(ANA))
+    pad.apply(Transaction.emit, events.Cancelled(ANA))
     pad.run(Absent())
     assert pad.record.last_claim.number == 1
     assert pad.record.state is (State.AMBIGUOUS if tier is C1 else State.CANCELLED)
@@ -136,7 +136,7 @@ def test_no_send_follows_a_cancel(tier):
 def test_the_reconciler_never_claims():
     pad, _ = in_doubt(C1)
     pad.now += 5
-    assert pad.apply(turns.observe, pad.route).outcome.kind == "unknown"
+    assert pad.apply(transitions.observe, pad.route).outcome.kind == "unknown"
     assert isinstance(pad.ask(), Claim)
 
 
@@ -147,7 +147,7 @@ def test_a_retry_that_the_ledger_never_saw_probes_first():
 @tiers
 def test_after_a_restore_only_bounded_absence_clears_a_first_send(tier):
     pad = Pad(**tier)
-    pad.order(Order.RESTORE, Target.ALL)
+    pad.control(ControlKind.RESTORE, Target.ALL)
     turn = pad.run(Absent())
     if tier is BOUNDED:
         assert (turn.attempt, pad.now) == (1, 1050)
@@ -167,7 +167,7 @@ def test_after_a_restore_only_bounded_absence_clears_a_first_send(tier):
 )
 def test_a_denied_request_binds_no_payload(tier, target, name):
     pad = Pad(**tier)
-    pad.order(Order.BLOCK, target, name)
+    pad.control(ControlKind.BLOCK, target, name)
     caller = Caller("r", Authority("desk", datetime.fromtimestamp(2000, UTC)), "plan/b")
     assert pad.ask(caller).outcome.kind == "denied"
     checks = [check.name for check in pad.entries[-1].event.checks]
@@ -187,9 +187,9 @@ def test_approval_must_cover_the_payload():
 
     pad = Pad(Large)
     assert pad.ask().outcome.hold is Hold.APPROVAL
-    pad.apply(Draft.emit, events.Approved(ANA, pad.record.reference, "another"))
+    pad.apply(Transaction.emit, events.Approved(ANA, pad.record.reference, "another"))
     assert pad.ask().outcome.hold is Hold.APPROVAL
-    pad.apply(Draft.emit, events.Approved(ANA, pad.record.reference, pad.intent().digest))
+    pad.apply(Transaction.emit, events.Approved(ANA, pad.record.reference, pad.intent().digest))
     assert pad.ask(note="reworded").payload == pad.intent().payload
 
 

@@ -2,20 +2,28 @@
 
 from onceward import Absent, Ambiguous, Effect, Identity, NotSent, Rejected, State
 from onceward.core.model.callers import Caller
-from onceward.core.model.controls import Order, Target
+from onceward.core.model.controls import ControlKind, Target
 from onceward.core.model.effects import intent_of
-from onceward.core.protocol import actions, turns
+from onceward.core.protocol import operator_actions, transitions
 from onceward.core.protocol.admit import differing
-from onceward.core.protocol.moves import Claim, Probe
+from onceward.core.protocol.next_actions import Claim, Probe
 from tests.support.pad import ANA, Pad
 
 A, B = (Caller(name, workflow_id=name, activity="pay") for name in "ab")
 
 
-def ask(pad, caller, attempts=1, inherited=False, **fields):
+def ask(pad, caller, attempts=1, after_cutover=False, **fields):
     pad.now += 1
-    given = (f"t{pad.now}", pad.route, pad.intent(**fields), caller, inherited, inherited, attempts)
-    return pad.apply(turns.request, *given)
+    given = (
+        f"t{pad.now}",
+        pad.route,
+        pad.intent(**fields),
+        caller,
+        after_cutover,
+        after_cutover,
+        attempts,
+    )
+    return pad.apply(transitions.request, *given)
 
 
 def withdrawn():
@@ -40,7 +48,7 @@ def test_a_withdrawn_request_is_not_sent_when_another_has_renewed_the_effect():
 
 def test_rivals_fail_together_and_an_earlier_run_is_no_rival():
     pad = Pad()
-    pad.order(Order.PAUSE, Target.ALL)
+    pad.control(ControlKind.PAUSE, Target.ALL)
     assert [ask(pad, each).outcome.kind for each in (A, B)] == ["pending"] * 2
     assert not ask(pad, A, 0).withdrawn
     assert ask(pad, B, 0).withdrawn
@@ -53,20 +61,26 @@ def test_rivals_fail_together_and_an_earlier_run_is_no_rival():
 def test_a_resend_whose_workflow_has_gone_is_listed():
     pad = Pad()
     pad.answer(ask(pad, A), Ambiguous(""))
-    pad.apply(actions.act, actions.Verb.RESEND, ANA, pad.record.version, actions.Detail())
-    pad.apply(turns.leave, A.request_id)
+    pad.apply(
+        operator_actions.act,
+        operator_actions.Verb.RESEND,
+        ANA,
+        pad.record.version,
+        operator_actions.Detail(),
+    )
+    pad.apply(transitions.leave, A.request_id)
     assert pad.record.attention == "unowned"
 
 
 def test_a_cancel_of_a_withdrawn_effect_is_for_good():
     pad = withdrawn()
-    pad.apply(actions.cancel, pad.record.subject, ANA)
+    pad.apply(operator_actions.cancel, pad.record.subject, ANA)
     assert ask(pad, B).outcome.kind == "denied"
 
 
 def test_a_blocked_request_is_not_sent_once_the_block_is_lifted():
     pad = Pad()
-    pad.order(Order.BLOCK, Target.ALL)
+    pad.control(ControlKind.BLOCK, Target.ALL)
     assert ask(pad, A).outcome.kind == "denied"
     pad.orders.clear()
     assert ask(pad, A).outcome.kind == "denied"
@@ -75,8 +89,8 @@ def test_a_blocked_request_is_not_sent_once_the_block_is_lifted():
 
 def test_after_a_restore_a_block_is_no_proof_that_nothing_happened():
     pad = Pad()
-    for order in (Order.RESTORE, Order.BLOCK):
-        pad.order(order, Target.ALL)
+    for order in (ControlKind.RESTORE, ControlKind.BLOCK):
+        pad.control(order, Target.ALL)
     pad.now += 60
     assert (ask(pad, A, 0).outcome.kind, pad.record.attention) == ("unknown", "release")
 
@@ -93,15 +107,17 @@ def test_absence_bears_out_a_refusal_that_was_not_believed():
 
 def test_a_cancel_says_nothing_of_what_older_code_sent():
     pad = Pad()
-    assert pad.apply(turns.give_up, pad.route, pad.intent(), A, True).outcome.kind == "unknown"
+    assert (
+        pad.apply(transitions.give_up, pad.route, pad.intent(), A, True).outcome.kind == "unknown"
+    )
 
 
 def test_two_retries_from_older_code_each_begin_one_inquiry():
     pad = Pad(probes=True)
     for caller in (A, B):
-        pad.sight(ask(pad, caller, inherited=True), Absent())
+        pad.sight(ask(pad, caller, after_cutover=True), Absent())
     pad.now -= 1
-    assert not isinstance(ask(pad, B, inherited=True), Probe)
+    assert not isinstance(ask(pad, B, after_cutover=True), Probe)
 
 
 def test_any_type_may_gain_a_field_with_a_default():

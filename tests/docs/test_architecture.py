@@ -8,9 +8,9 @@ from random import Random
 from onceward import Absent, Ambiguous, Match, NotSent, Ok, Present, Rejected
 from onceward.core.errors import ActionRefused
 from onceward.core.model.callers import Caller
-from onceward.core.model.controls import Order, Target
-from onceward.core.protocol import actions, turns, withdrawal
-from onceward.core.protocol.moves import Claim, Probe
+from onceward.core.model.controls import ControlKind, Target
+from onceward.core.protocol import operator_actions, transitions, withdrawal
+from onceward.core.protocol.next_actions import Claim, Probe
 from tests.support.command import ROOT
 from tests.support.pad import ANA, Pad
 
@@ -26,7 +26,7 @@ def wander(random):
         choice = random.random()
         if choice < 0.5:
             watching = choice < 0.1 and pad.record.version
-            move = pad.apply(turns.observe, pad.route) if watching else pad.ask()
+            move = pad.apply(transitions.observe, pad.route) if watching else pad.ask()
             if isinstance(move, Claim):
                 claims.append(move)
             elif isinstance(move, Probe):
@@ -36,17 +36,23 @@ def wander(random):
             answer = random.choice([Ok("2"), Rejected(""), NotSent(""), Ambiguous("")])
             pad.answer(claims.pop(random.randrange(len(claims))), answer)
         elif 0.68 <= choice < 0.7:
-            pad.apply(turns.give_up, pad.route, pad.intent(), pad.record.waiter or Caller("x"))
+            pad.apply(
+                transitions.give_up, pad.route, pad.intent(), pad.record.waiter or Caller("x")
+            )
             pad.apply(withdrawal.renew, pad.intent(), Caller("afresh"))
         elif choice > 0.98:
             pad = Pad(probes=True)  # The ledger forgets it, while answers are still to come.
-            pad.order(Order.RESTORE, Target.ALL)
+            pad.control(ControlKind.RESTORE, Target.ALL)
         elif not pad.record.version:
-            pad.apply(actions.cancel, subject, ANA)
-        elif verbs := actions.legal(pad.record):
+            pad.apply(operator_actions.cancel, subject, ANA)
+        elif verbs := operator_actions.legal(pad.record):
             with suppress(ActionRefused):
                 pad.apply(
-                    actions.act, random.choice(verbs), ANA, pad.record.version, actions.Detail()
+                    operator_actions.act,
+                    random.choice(verbs),
+                    ANA,
+                    pad.record.version,
+                    operator_actions.Detail(),
                 )
     return [None, *(entry.state for entry in pad.entries)]
 

@@ -10,9 +10,9 @@ from temporalio.testing import ActivityEnvironment
 from onceward import Effect, Identity, Wording
 from onceward.activities.temporal import Activities
 from onceward.core.messages import Perform, Request, outcomes_of, pack
-from onceward.core.model.controls import Order, Target
+from onceward.core.model.controls import ControlKind, Target
 from onceward.core.model.identity import reference_of
-from onceward.core.protocol.actions import Verb
+from onceward.core.protocol.operator_actions import Verb
 from onceward.ledger import controls
 from onceward.worker.reconciler import Reconciler
 from tests.support.counter import BOUNDED, FIRST, Till, counter_in
@@ -77,13 +77,13 @@ async def test_a_resend_to_a_new_destination_is_gated_and_recorded_as_its_own(tm
         old.made.clear()  # It never arrived.
         counter.deploy(new)
         assert (await counter.run(FIRST)).hold == "parked"
-        controls.place(counter.database, Order.PAUSE, Target.DESTINATION, "new", ANA)
+        controls.place(counter.database, ControlKind.PAUSE, Target.DESTINATION, "new", ANA)
         await counter.act(Verb.RESEND)
         new.failing = {reference_of(counter.effect_id)}
         await counter.run()
         assert new.made == []
 
-        controls.lift(counter.database, Order.PAUSE, Target.DESTINATION, "new", ANA)
+        controls.lift(counter.database, ControlKind.PAUSE, Target.DESTINATION, "new", ANA)
         new.lose_next_reply()
         await counter.run()
         counter.deploy(old)

@@ -22,8 +22,8 @@ from onceward.core.model.callers import Caller, Signature
 from onceward.core.model.effects import intent_of
 from onceward.core.model.identity import reference_of
 from onceward.core.model.states import Hold
-from onceward.core.protocol import actions
-from onceward.core.protocol.actions import Detail, Verb
+from onceward.core.protocol import operator_actions
+from onceward.core.protocol.operator_actions import Detail, Verb
 from onceward.ledger import spending
 from tests.support.counter import BLIND, BOUNDED, FIRST, Till, counter_in
 
@@ -131,7 +131,7 @@ async def test_nobody_approves_what_their_token_asked_for(desk):
     seen, own = (await it.record()).version, Signature("ana", "mine", token=True)
     with pytest.raises(ActionRefused, match="somebody else"):
         await it.ledger.apply(
-            it.effect_id, lambda draft: actions.act(draft, Verb.APPROVE, own, seen, Detail())
+            it.effect_id, lambda tx: operator_actions.act(tx, Verb.APPROVE, own, seen, Detail())
         )
 
 

@@ -13,13 +13,13 @@ from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
 from onceward.core.model import lookalikes
 from onceward.core.model.callers import Caller
-from onceward.core.model.controls import Order, Target
+from onceward.core.model.controls import ControlKind, Target
 from onceward.core.model.effects import intent_of, type_of
 from onceward.core.model.lookalikes import Alias
-from onceward.core.protocol import actions
-from onceward.core.protocol.actions import Verb
+from onceward.core.protocol import operator_actions
+from onceward.core.protocol.operator_actions import Verb
 from onceward.ledger import Ledger, controls
-from onceward.ledger.lookalikes import note_names
+from onceward.ledger.renames import note_names
 from onceward.worker import pruning
 from tests.support.counter import FIRST, Till, counter_in
 from tests.support.pad import ANA, Refund
@@ -102,7 +102,7 @@ async def test_a_person_decides(counter, verb, kind, made):
 async def test_its_release_says_nothing_of_a_restore(counter):
     await ask(counter, Refund(order_id="A"))
     await ask(counter, Refund(order_id="a"))
-    controls.place(counter.database, Order.RESTORE, Target.ALL, "", ANA)
+    controls.place(counter.database, ControlKind.RESTORE, Target.ALL, "", ANA)
     counter.now += 600
     await counter.act(Verb.RELEASE)
     assert ((await counter.run(FIRST)).hold, len(counter.till.made)) == ("release", 1)
@@ -110,12 +110,14 @@ async def test_its_release_says_nothing_of_a_restore(counter):
 
 async def test_a_cancelled_effect_is_not_paid_under_another_spelling(counter):
     subject = intent_of(Refund(order_id="A"), "acme").subject
-    await counter.ledger.apply(subject.effect_id, lambda it: actions.cancel(it, subject, ANA))
+    await counter.ledger.apply(
+        subject.effect_id, lambda it: operator_actions.cancel(it, subject, ANA)
+    )
     assert (await ask(counter, Refund(order_id="a"))).hold == "lookalike"
 
 
 async def test_a_request_that_was_denied_is_compared_when_it_comes_again(counter):
-    block = (counter.database, Order.BLOCK, Target.ALL, "", ANA)
+    block = (counter.database, ControlKind.BLOCK, Target.ALL, "", ANA)
     controls.place(*block)
     assert (await ask(counter, Refund(order_id="A"))).kind == "denied"
     controls.lift(*block)

@@ -4,7 +4,7 @@ from onceward import Absent, FunctionDestination, Progress, Rejected
 from onceward.core.model.callers import Caller, Undoing
 from onceward.core.model.effects import intent_of
 from onceward.core.model.states import Hold
-from onceward.core.protocol.actions import Verb
+from onceward.core.protocol.operator_actions import Verb
 from onceward.worker import pruning
 from tests.support.counter import BLIND, BOUNDED, FIRST, UNBOUNDED, Till, counter_in
 from tests.support.pad import ANA, Refund
@@ -22,7 +22,7 @@ async def pruned(counter):
 
 async def test_neither_reopening_nor_pruning_forgets_a_cutover(tmp_path):
     async with counter_in(tmp_path, till := Till(**BLIND)) as counter:
-        await counter.engine.perform(counter.intent, FIRST, retried=True, inherited=True)
+        await counter.engine.perform(counter.intent, FIRST, retried=True, after_cutover=True)
         await counter.act(Verb.CANCEL)
         assert await pruned(counter) == 0
         await counter.act(Verb.REOPEN)
@@ -61,7 +61,7 @@ async def test_what_may_have_been_sent_does_not_expire(tmp_path):
 
     async with counter_in(tmp_path, till := Till(**BLIND)) as counter:
         counter.deploy(till, Brief)
-        await counter.engine.perform(counter.intent, FIRST, retried=True, inherited=True)
+        await counter.engine.perform(counter.intent, FIRST, retried=True, after_cutover=True)
         counter.now += 120
         assert (await counter.run(FIRST)).hold is Hold.RELEASE
 

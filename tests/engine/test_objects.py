@@ -13,9 +13,9 @@ from onceward.activities.routes import Routes
 from onceward.core.errors import ActionRefused
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import Effect, Identity, intent_of
-from onceward.core.protocol.actions import Detail, Verb
 from onceward.core.protocol.adoption import Adoption, adopt
-from onceward.ledger import Ledger, Needs
+from onceward.core.protocol.operator_actions import Detail, Verb
+from onceward.ledger import Ledger, ReadSet
 from onceward.operations.operator import Operator
 from onceward.worker import notices
 from onceward.worker.sweeps import sweep
@@ -148,8 +148,8 @@ async def test_of_many_that_race_for_one_object_one_gets_it(ledger_url):
         engine, object_id = engines[number % 3], f"re_{number // 6}"
         intent, route = intent_of(Refund(order_id=number), "s"), engine.routes["refund.create"]
         change = partial(adopt, route=route, intent=intent, found_as=object_id, by=ANA)
-        needs = Needs.of_objects("till", [object_id])
-        return (await engine.ledger.apply(intent.subject.effect_id, change, needs))[0]
+        read_set = ReadSet.of_objects("till", [object_id])
+        return (await engine.ledger.apply(intent.subject.effect_id, change, read_set))[0]
 
     try:
         for first in range(0, 120, 6):

@@ -2,8 +2,8 @@
 
 from onceward import Match, Present
 from onceward.core.model.callers import Caller
-from onceward.core.model.controls import Order, Target
-from onceward.core.protocol.actions import Verb
+from onceward.core.model.controls import ControlKind, Target
+from onceward.core.protocol.operator_actions import Verb
 from onceward.ledger import controls
 from tests.support.counter import BOUNDED, FIRST, Till, counter_in
 from tests.support.pad import ANA
@@ -79,7 +79,7 @@ async def test_a_retry_that_nothing_explains_waits_for_its_probe(tmp_path):
 
 async def test_a_frozen_attempt_does_not_send_what_its_retry_was_denied(tmp_path):
     async with counter_in(tmp_path, till := Till(probes=False)) as counter:
-        controls.place(*(block := (counter.database, Order.BLOCK, Target.ALL, "", ANA)))
+        controls.place(*(block := (counter.database, ControlKind.BLOCK, Target.ALL, "", ANA)))
         caller = Caller("run.1", workflow_id="w")
         told = await counter.engine.perform(counter.intent, caller)
         controls.lift(*block)

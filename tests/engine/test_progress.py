@@ -10,8 +10,8 @@ from onceward import ConfigError, FunctionDestination, Match, Progress, State
 from onceward.activities.routes import Routes
 from onceward.core.model.answers import Ok
 from onceward.core.model.identity import reference_of
-from onceward.core.protocol import evidence, turns
-from onceward.core.protocol.actions import Verb
+from onceward.core.protocol import evidence, transitions
+from onceward.core.protocol.operator_actions import Verb
 from onceward.ledger.migrations.versions import r0003_workflows
 from onceward.worker import notices
 from tests.support.counter import FIRST, counter_in, migrate_again
@@ -99,7 +99,7 @@ async def test_with_none_their_order_and_repeats_do_not_matter(tmp_path, last):
         async with counter_in(folder, Bank(probes=False).destination) as counter:
             route, apply = counter.engine.routes["refund.create"], counter.ledger.apply
             asking = partial(
-                turns.request,
+                transitions.request,
                 token="t",
                 route=route,
                 intent=counter.intent,

@@ -13,8 +13,8 @@ from onceward.activities.routes import Routes
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import intent_of
 from onceward.core.model.states import State
-from onceward.core.protocol import actions
-from onceward.core.protocol.actions import Detail, Verb
+from onceward.core.protocol import operator_actions
+from onceward.core.protocol.operator_actions import Detail, Verb
 from onceward.ledger import Ledger, history, overview, search
 from onceward.ledger.search import Filter
 from onceward.local.processes import Child
@@ -45,7 +45,8 @@ async def shop(ledger_url):
 
         async def act(self, told, verb):
             return await self.ledger.apply(
-                told.effect_id, lambda it: actions.act(it, verb, ANA, it.record.version, Detail())
+                told.effect_id,
+                lambda it: operator_actions.act(it, verb, ANA, it.record.version, Detail()),
             )
 
     await Shop.engine.open()

@@ -1,7 +1,7 @@
-from onceward.activities import dispatch
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import intent_of
-from onceward.ledger import agenda
+from onceward.ledger import waiters
+from onceward.worker import workflow_calls
 from onceward.worker.reconciler import Reconciler
 from tests.support.counter import Till, counter_in
 from tests.support.pad import Refund
@@ -36,14 +36,14 @@ async def test_a_driver_is_woken_only_when_its_last_effect_has_settled(tmp_path,
     async def wake(_client, _ledger, workflow_ids):
         woken.extend(workflow_ids)
 
-    monkeypatch.setattr(dispatch, "wake", wake)
+    monkeypatch.setattr(workflow_calls, "wake", wake)
     async with counter_in(tmp_path, Till(probes=False)) as counter:
         intents = [intent_of(Refund(order_id=order), "acme") for order in "ab"]
-        ids, driver = [it.subject.effect_id for it in intents], "one" + dispatch.ACCEPTED
+        ids, driver = [it.subject.effect_id for it in intents], "one" + workflow_calls.ACCEPTED
         for intent in intents:
             await counter.engine.accept(intent, Caller("asker"))
         for workflow_id in (driver, "a user's"):
-            await counter.ledger.run(agenda.enlist, ids, workflow_id, True)
+            await counter.ledger.run(waiters.add_waiter, ids, workflow_id, True)
         reconciler = Reconciler(counter.engine, sweep_every=300)
         for intent, expected in zip(intents, [{"a user's"}, {"a user's", driver}], strict=True):
             woken.clear()

@@ -12,12 +12,12 @@ from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import intent_of
-from onceward.core.protocol import actions
-from onceward.core.protocol.actions import Detail, Verb
-from onceward.guarded.guard import Guard
+from onceward.core.protocol import operator_actions
+from onceward.core.protocol.operator_actions import Detail, Verb
 from onceward.ledger import Ledger, recount, search
 from onceward.ledger.database import database_at
 from onceward.worker import pruning
+from onceward.worker.guard import Guard
 from tests.support.counter import BLIND, BOUNDED, Till
 from tests.support.pad import ANA
 
@@ -62,7 +62,8 @@ class Shop:
 
     async def act(self, told, verb):
         await self.engines[0].ledger.apply(
-            told.effect_id, lambda it: actions.act(it, verb, ANA, it.record.version, Detail())
+            told.effect_id,
+            lambda it: operator_actions.act(it, verb, ANA, it.record.version, Detail()),
         )
 
     def sql(self, statement):

@@ -8,7 +8,7 @@ from onceward import Absent, Authority
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import intent_of
 from onceward.core.model.identity import reference_of
-from onceward.core.protocol.actions import Result, Verb
+from onceward.core.protocol.operator_actions import ActionResult, Verb
 from tests.support.counter import BLIND, BOUNDED, FIRST, UNBOUNDED, Till, counter_in
 from tests.support.pad import Refund
 
@@ -65,7 +65,7 @@ async def test_cancelling_and_reopening_does_not_hide_a_forgotten_send(tmp_path)
     till = Till(**BOUNDED)
     async with counter_in(tmp_path, till) as counter:
         await forget_a_send(counter)
-        assert await counter.act(Verb.CANCEL) is Result.TOO_LATE
+        assert await counter.act(Verb.CANCEL) is ActionResult.TOO_LATE
         await counter.act(Verb.REOPEN)
         assert ((await counter.run()).receipt.destination_id, len(till.made)) == ("obj_0", 1)
 

@@ -11,8 +11,8 @@ from onceward.core.model.answers import Absent, Ambiguous, Ok
 from onceward.core.model.effects import intent_of
 from onceward.core.model.identity import reference_of
 from onceward.core.model.timeline import describe
-from onceward.core.protocol.actions import Verb
-from onceward.destinations.base import sighting_of
+from onceward.core.protocol.operator_actions import Verb
+from onceward.destinations.base import probe_result_of
 from onceward.ledger import history, search
 from onceward.verification import passed, verify
 from onceward.worker.sweeps import sweep
@@ -28,7 +28,9 @@ class Flawed(Till):
         self.asked += 1
         sighting = await super().probe(outbound)
         matches = getattr(sighting, "matches", None)
-        return sighting_of([it for it in matches if not self.hidden(it)]) if matches else sighting
+        return (
+            probe_result_of([it for it in matches if not self.hidden(it)]) if matches else sighting
+        )
 
     async def list(self):
         return self.made
@@ -252,7 +254,7 @@ async def test_the_form_that_was_sent_is_the_one_that_is_looked_for(tmp_path):
 async def test_a_reversed_object_proves_nothing_about_a_reopened_effect(tmp_path, landed):
     class ByFacts(Till):
         async def probe(self, outbound):
-            return sighting_of(self.made)
+            return probe_result_of(self.made)
 
     till = ByFacts(**BOUNDED)
     async with counter_in(tmp_path, till) as counter:
@@ -291,7 +293,7 @@ async def test_an_object_that_may_be_the_reversed_one_is_no_absence(tmp_path):
             return Ok() if isinstance(answer, Ok) else answer
 
         async def probe(self, outbound):
-            return sighting_of(self.made[1:])
+            return probe_result_of(self.made[1:])
 
     till = Nameless(**BOUNDED, sight_check=False)
     async with counter_in(tmp_path, till) as counter:

@@ -17,7 +17,7 @@ from temporalio.testing import ActivityEnvironment
 from onceward import ConfigError, InvalidEffect, current, once
 from onceward.core import values
 from onceward.guarded.results import Results
-from onceward.guarded.signature import Shape
+from onceward.guarded.signature import ArgumentFields
 from tests.support.command import ROOT
 
 PLAIN = {"identity": ["order"], "scope": "s", "probe": None}
@@ -70,7 +70,7 @@ def ship(parcel: Parcel) -> float: ...
 
 
 def test_a_probe_with_no_caller_gets_the_same_arguments():
-    shape = Shape(ship, "ship", ["order"], ())
+    shape = ArgumentFields(ship, "ship", ["order"], ())
     link = HttpUrl("https://example.com/a")
     parcel = Parcel(7, Decimal("1.50"), {"kg": [0.1]}, {1: 2.5}, b"to", link, Path("a"))
     fields = values.loads(shape.intent({"parcel": parcel}, "s").payload)

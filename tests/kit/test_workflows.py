@@ -15,7 +15,7 @@ import onceward
 from onceward import ConfigError, Effect, Identity, Receipt, once
 from onceward.testing import CannedOutcomes, Cue, MemoryDestination
 from onceward.testing.environment import environment
-from onceward.worker.schedule import Timetable
+from onceward.worker.schedule import ReconcileScheduler
 from tests.existing.flows import Call
 
 
@@ -109,5 +109,5 @@ async def test_no_warning_where_there_are_no_schedules(temporal_address, monkeyp
         said = await env.run(Steps.run, ["perform A"])
     assert said == ["mem_1"]
     # The kit's own worker keeps no Schedule, but a user's plugin would try to.
-    await Timetable(lambda: client, "queue", 1).keep_schedule(used=True)
+    await ReconcileScheduler(lambda: client, "queue", 1).keep_schedule(used=True)
     assert [it for it in caplog.records if it.levelno >= logging.WARNING] == []

@@ -10,9 +10,9 @@ from onceward.ledger import Ledger, search
 
 
 def naming(key, scope="s"):
-    def change(draft):
-        draft.emit(events.Named(Subject(key, "t", scope, {}), "d"))
-        return draft.record.version
+    def change(tx):
+        tx.emit(events.Named(Subject(key, "t", scope, {}), "d"))
+        return tx.record.version
 
     return change
 

@@ -10,15 +10,15 @@ from sqlalchemy.exc import DBAPIError
 from onceward.core.errors import ConfigError, LedgerUnavailable
 from onceward.core.model.answers import NotSent, Ok
 from onceward.core.model.callers import Caller
-from onceward.core.model.controls import Order, Target
+from onceward.core.model.controls import ControlKind, Target
 from onceward.core.model.declaration import declare
 from onceward.core.model.effects import Effect, Identity, Route, intent_of, type_of
 from onceward.core.model.limits import RateCap
 from onceward.core.model.record import Record
 from onceward.core.model.states import Hold
-from onceward.core.protocol import evidence, turns
-from onceward.core.protocol.moves import Claim, Told
-from onceward.ledger import Ledger, Needs, controls
+from onceward.core.protocol import evidence, transitions
+from onceward.core.protocol.next_actions import Claim, Result
+from onceward.ledger import Ledger, ReadSet, controls
 from onceward.ledger.tables import EffectRow, EventRow, PayloadRow
 from tests.support.pad import ANA, Refund
 
@@ -35,8 +35,8 @@ def request(order_id, who="first", model=Refund):
     """The arguments of `Ledger.apply` for one request."""
     intent, route = intent_of(model(order_id=order_id), "acme"), route_of(model)
     fixed = {"route": route, "intent": intent, "caller": Caller(who), "token": who}
-    change = partial(turns.request, retried=False, **fixed)
-    return intent.subject.effect_id, change, Needs(route, Caller(who))
+    change = partial(transitions.request, retried=False, **fixed)
+    return intent.subject.effect_id, change, ReadSet(route, Caller(who))
 
 
 def answer(ledger, claim, given):
@@ -94,14 +94,14 @@ async def test_racing_writers_get_one_claim_for_each_effect(ledgers):
         return await asyncio.gather(*(ledger.apply(*request(n, f"w{index}")) for n in order))
 
     asked = await asyncio.gather(*(ask_for_all(*each) for each in enumerate(ledgers * 2)))
-    claims = [turn for turns in asked for turn in turns if isinstance(turn, Claim)]
+    claims = [turn for transitions in asked for turn in transitions if isinstance(turn, Claim)]
     assert sorted(int(claim.subject.identity["order_id"]) for claim in claims) == list(range(20))
 
 
 async def test_a_change_that_raises_leaves_no_trace_in_a_shared_commit(ledger):
     def spoilt(order_id):
         effect_id, change, _ = request(order_id, "spoilt")
-        return ledger.apply(effect_id, lambda draft: (change(draft), 1 / 0))
+        return ledger.apply(effect_id, lambda tx: (change(tx), 1 / 0))
 
     results = await asyncio.gather(
         spoilt(1), ledger.apply(*request(1)), spoilt(1), spoilt(2), return_exceptions=True
@@ -125,13 +125,13 @@ async def test_changed_identity_fields_are_refused(ledger):
 
 async def test_the_rate_cap_holds_over_all_writers(ledgers):
     asks = (ledgers[n % 3].apply(*request(n, model=Capped)) for n in range(12))
-    held = [turn for turn in await asyncio.gather(*asks) if isinstance(turn, Told)]
+    held = [turn for turn in await asyncio.gather(*asks) if isinstance(turn, Result)]
     assert [turn.outcome.hold for turn in held] == [Hold.RATE_CAP] * 9
     assert all(3500 < turn.delay <= 3600 for turn in held)
 
 
 async def test_a_pause_holds_other_writers_until_it_is_lifted(ledgers):
-    pause = (Order.PAUSE, Target.SCOPE, "acme", ANA)
+    pause = (ControlKind.PAUSE, Target.SCOPE, "acme", ANA)
     await ledgers[0].run(controls.place, *pause)
     assert (await ledgers[1].apply(*request(1))).outcome.hold is Hold.PAUSED
     await ledgers[0].run(controls.lift, *pause)

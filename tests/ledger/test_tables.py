@@ -6,7 +6,7 @@ from alembic.migration import MigrationContext
 from sqlalchemy import create_engine, inspect
 from sqlmodel import Field, Session, SQLModel, select
 
-from onceward.core.model.controls import Order, Target
+from onceward.core.model.controls import ControlKind, Target
 from onceward.ledger import Ledger, controls, tables
 from tests.support.pad import ANA
 from tests.upgrade.declared import fixtures
@@ -47,7 +47,7 @@ async def test_an_applications_tables_and_ours_do_not_see_each_other(sqlite_url,
         id: int = Field(primary_key=True)
 
     async with Ledger(sqlite_url) as ledger:
-        await ledger.run(controls.place, Order.PAUSE, Target.ALL, "", ANA)
+        await ledger.run(controls.place, ControlKind.PAUSE, Target.ALL, "", ANA)
         assert len(await ledger.read(controls.in_force)) == 1
         ours = await ledger.read(lambda connection: inspect(connection).get_table_names())
     assert all(name.startswith("onceward_") for name in [*ours, *tables.Table.metadata.tables])

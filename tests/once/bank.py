@@ -14,13 +14,13 @@ from temporalio.exceptions import ActivityError, FailureError
 
 from onceward import Onceward, once
 from onceward.core.model.callers import Signature
-from onceward.core.model.controls import Order, Target
+from onceward.core.model.controls import ControlKind, Target
 from onceward.ledger import search
 from onceward.operations.operator import Operator
 from tests.support.waiting import eventually
 
 ANA = Signature("ana", "checked at the bank")
-PAUSE = (Order.PAUSE, Target.TYPE, "deposit", ANA)
+PAUSE = (ControlKind.PAUSE, Target.TYPE, "deposit", ANA)
 
 
 @dataclass

@@ -14,7 +14,7 @@ from onceward import InvalidEffect, Onceward
 from onceward.core.errors import WorkflowGone
 from onceward.core.model.callers import Caller
 from onceward.core.model.timeline import describe
-from onceward.core.protocol.actions import Result, Verb
+from onceward.core.protocol.operator_actions import ActionResult, Verb
 from onceward.ledger import search
 from onceward.local.processes import free_port
 from onceward.operations import bulk
@@ -61,7 +61,7 @@ async def test_a_doubt_waits_for_a_person_and_their_result(opened, provider, loc
         for wrong in ("deposit_1", {"id": 1}, {}, None):
             with pytest.raises(InvalidEffect, match="is not what deposit returns"):
                 await bank.act(Verb.MARK_DONE, parked, result=wrong)
-        assert (await bank.act(Verb.MARK_DONE, parked)).result is Result.NEEDS_RESULT
+        assert (await bank.act(Verb.MARK_DONE, parked)).result is ActionResult.NEEDS_RESULT
         lacking = await bank.deposit(attention="result")
         await bank.act(Verb.MARK_DONE, lacking, result={"id": "by hand", "note": "abc"})
         assert await run.result() == ["deposited", "by hand", 3]

@@ -20,7 +20,7 @@ from temporalio.worker import ActivityInboundInterceptor, Interceptor, Replayer,
 
 from onceward import Onceward, once
 from onceward.contrast import worker
-from onceward.core.protocol.actions import Verb
+from onceward.core.protocol.operator_actions import Verb
 from onceward.ledger import search
 from tests.existing.flows import Call
 from tests.existing.test_once import failure, guarded

@@ -18,18 +18,17 @@ from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import Worker
 
 from onceward import Indeterminate, Onceward
-from onceward.activities import dispatch
 from onceward.activities.health import Health
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import intent_of
-from onceward.ledger import agenda, spending
+from onceward.ledger import due_work, spending
 from onceward.service.api import build_app
 from onceward.service.config import load
 from onceward.service.config.settings import Settings
 from onceward.service.runtime import doctor as checks
 from onceward.service.runtime.node import Node
 from onceward.service.runtime.tokens import Tokens
-from onceward.worker import reconciler, supervisor
+from onceward.worker import reconciler, supervisor, workflow_calls
 from onceward.worker.dispatcher import Dispatcher
 from onceward.worker.reconciler import Reconciler
 from onceward.worker.supervisor import Job, supervise
@@ -42,7 +41,7 @@ from tests.support.service import configuration, fresh
 from tests.support.waiting import eventually
 
 SERVICE_JOBS = {"worker", "intake", "outcomes", "embedded Temporal"}
-PLUGIN_JOBS = {"marks", "health report", "schema"} | {
+PLUGIN_JOBS = {"watermarks", "health report", "schema"} | {
     f"q: {job}" for job in ("binding", "second worker", "accepted requests", "passes", "Schedule")
 }
 
@@ -210,9 +209,9 @@ async def in_doubt(counter, till, order, caller):
     ("job", "owner", "name"),
     [
         ("reconciler: drivers", Dispatcher, "restart"),
-        ("reconciler: owners", dispatch, "gone"),
+        ("reconciler: owners", workflow_calls, "gone"),
         ("reconciler: signals", Reconciler, "_wake_the_stirred"),
-        ("reconciler: answers", agenda, "dismiss_settled"),
+        ("reconciler: answers", due_work, "dismiss_settled"),
         ("reconciler: budgets", spending, "tidy"),
         ("sweep:till", reconciler, "sweep"),
         ("prune", Reconciler, "_prune"),

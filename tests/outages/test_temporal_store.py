@@ -21,8 +21,8 @@ from onceward.activities.routes import Routes
 from onceward.core.errors import WrongLedger
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import intent_of
-from onceward.core.protocol.marks import STORED
-from onceward.ledger import Ledger, controls, facts, marks
+from onceward.core.protocol.watermarks import STORED
+from onceward.ledger import Ledger, controls, facts, watermarks
 from onceward.ledger.database import copy_sqlite
 from onceward.local.processes import Child, free_port
 from onceward.local.programs import program
@@ -100,7 +100,7 @@ class Site:
             told = await self.ask(order, wait=1)
         assert (told.kind, len(self.bank.effects)) == ("unknown", made)
         [restore] = await self.read(controls.in_force)
-        return restore.order == "restore"
+        return restore.kind == "restore"
 
 
 @pytest.fixture
@@ -123,7 +123,7 @@ async def test_a_restore_is_noticed_with_200_types_and_20_workers(site):
     await site.back_up()
     async with site.running():
         assert (await site.ask("3")).kind == "committed"
-    assert len(await site.read(marks.held)) >= 20
+    assert len(await site.read(watermarks.held)) >= 20
     assert len(json.dumps((await site.copy()).entries)) > 10_000
     site.put_back()
     assert await site.is_noticed("3")
@@ -174,7 +174,7 @@ async def test_the_first_start_after_format_2(site, restored, overwritten):
     await site.back_up()
     await site.send_without_temporal(Refund(order_id="2"))
     kept = {
-        await site.marks_name(): await site.read(marks.newest),
+        await site.marks_name(): await site.read(watermarks.newest),
         f"onceward-ledger-{site.queue}": {"id": await site.read(facts.ledger_id), "at": "a file"},
     }
     notes = [await note(site, name, json.dumps(value)) for name, value in kept.items()]
@@ -224,7 +224,7 @@ async def test_sends_wait_and_say_why_while_the_copy_is_out_of_reach(site, monke
     original = getattr(TemporalStore, call)
 
     async def refusing(store, name, *given):
-        if "marks" in name:
+        if "watermarks" in name:
             raise RPCError("not allowed", RPCStatusCode.PERMISSION_DENIED, b"")
         return await original(store, name, *given)
 
@@ -233,7 +233,7 @@ async def test_sends_wait_and_say_why_while_the_copy_is_out_of_reach(site, monke
         await site.send_without_temporal(Refund(order_id="2"))
         async with site.running() as engine:
             [failure] = await eventually(lambda: engine.health.failing)
-            assert (failure.job, failure.outage) == ("marks", False)
+            assert (failure.job, failure.outage) == ("watermarks", False)
             held = await site.ask("3", wait=0)
             assert (held.kind, why in held.message, len(site.bank.effects)) == ("unknown", True, 2)
             patch.undo()
@@ -287,10 +287,10 @@ async def test_the_marks_of_past_processes_are_bounded_and_not_missed(site):
         await site.ask("first")
         for order in range(STORED + 10):
             await site.send_without_temporal(Refund(order_id=order))
-        await engine.ledger.run(marks.trim)
-        assert engine.ledger.marks.name not in await site.read(marks.held)
+        await engine.ledger.run(watermarks.trim)
+        assert engine.ledger.watermarks.name not in await site.read(watermarks.held)
         assert (await site.ask("last")).kind == "committed"
-    assert len(await site.read(marks.held)) == STORED + 1
+    assert len(await site.read(watermarks.held)) == STORED + 1
     assert await site.read(controls.in_force) == []
 
 

@@ -3,9 +3,9 @@
 import asyncio
 import subprocess
 
-from onceward.core.model.controls import Order, Target
+from onceward.core.model.controls import ControlKind, Target
 from onceward.core.model.states import Hold
-from onceward.core.protocol.actions import Verb
+from onceward.core.protocol.operator_actions import Verb
 from onceward.local.postgres import Postgres
 from onceward.local.processes import free_port
 from onceward.local.temporal import start_dev_server
@@ -81,7 +81,7 @@ async def test_a_ledger_restored_from_an_older_dump(fleet, postgres):
     await run("pg_restore", "--clean", "--dbname", fleet.url, dump)
     assert await fleet.history("blind", "forgotten-blind") is None
 
-    await fleet.operator.place(Order.RESTORE, Target.ALL, "", ON_CALL)
+    await fleet.operator.place(ControlKind.RESTORE, Target.ALL, "", ON_CALL)
     await fleet.worker()
     kept, forgotten, new = [await ask_both(age) for age in ("kept", "forgotten", "new")]
     await results([*kept, forgotten[0], new[0]])

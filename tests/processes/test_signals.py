@@ -6,7 +6,7 @@ import psycopg
 import pytest
 
 from onceward.core.model.states import Hold, State
-from onceward.core.protocol.actions import Verb
+from onceward.core.protocol.operator_actions import Verb
 from tests.processes.fleet import results
 from tests.processes.workers import KINDS, Point
 from tests.support.waiting import eventually

@@ -12,8 +12,8 @@ from onceward import Onceward, Receipt, perform
 from onceward.contrast.reference import Profile
 from onceward.contrast.shop import SCOPE, shop
 from onceward.core.model.effects import Effect, Identity
-from onceward.core.model.outcome import Outcome
-from onceward.core.protocol.moves import Claim
+from onceward.core.model.outcomes import Outcome
+from onceward.core.protocol.next_actions import Claim
 
 STRUCK = "struck at"
 
@@ -99,8 +99,8 @@ class Trap:
 
     def _around_apply(self, apply):
         async def trapped(effect_id, change, *rest):
-            def locked(draft):
-                result = change(draft)
+            def locked(tx):
+                result = change(tx)
                 if self._point == Point.INSIDE_CLAIM and isinstance(result, Claim):
                     self._strike()
                 return result

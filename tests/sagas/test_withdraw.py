@@ -11,8 +11,8 @@ from onceward.activities.routes import Routes
 from onceward.core.model.callers import Caller, Undoing
 from onceward.core.model.effects import Effect, Identity, intent_of
 from onceward.core.model.states import FindingKind, Hold, State
-from onceward.core.protocol import actions
-from onceward.core.protocol.actions import Detail, Verb
+from onceward.core.protocol import operator_actions
+from onceward.core.protocol.operator_actions import Detail, Verb
 from onceward.ledger import authors
 from onceward.worker import pruning
 from tests.support.counter import BLIND, BOUNDED, FIRST, UNBOUNDED, Till, counter_in
@@ -142,7 +142,7 @@ async def undo(counter, name="first", receipt=None):
 
 async def reverse(counter, told):
     seen = (await counter.ledger.history(told.effect_id)).record.version
-    verb = partial(actions.act, verb=Verb.REVERSE, by=ANA, seen=seen, detail=Detail())
+    verb = partial(operator_actions.act, verb=Verb.REVERSE, by=ANA, seen=seen, detail=Detail())
     await counter.ledger.apply(told.effect_id, verb)
 
 

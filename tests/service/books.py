@@ -7,8 +7,8 @@ from onceward import Ambiguous
 from onceward.core.model.callers import Caller
 from onceward.core.model.declaration import declare
 from onceward.core.model.effects import Route, intent_of, type_of
-from onceward.core.protocol import evidence, turns
-from onceward.core.protocol.moves import Claim
+from onceward.core.protocol import evidence, transitions
+from onceward.core.protocol.next_actions import Claim
 from onceward.ledger.search import Filter
 from onceward.operations import settlement
 from onceward.operations.files.statement import StatementRow
@@ -34,13 +34,13 @@ class Books:
             intent_of(Refund(order_id=order), scope),
         )
 
-        def turn(draft):
-            token = f"t{draft.record.version}"
-            ask = partial(turns.request, draft, token, route, intent, Caller("first"), False)
+        def turn(tx):
+            token = f"t{tx.record.version}"
+            ask = partial(transitions.request, tx, token, route, intent, Caller("first"), False)
             if isinstance(claim := ask(), Claim) and answer:
-                evidence.record_answer(draft, route, claim, answer)
+                evidence.record_answer(tx, route, claim, answer)
                 ask()
-            return draft.record
+            return tx.record
 
         return await self.ledger.apply(intent.subject.effect_id, turn)
 

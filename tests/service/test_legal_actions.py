@@ -1,6 +1,6 @@
 """What is offered to an operator."""
 
-from onceward.core.protocol.actions import Verb, legal
+from onceward.core.protocol.operator_actions import Verb, legal
 from tests.support.pad import ANA
 
 

@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from onceward.core.errors import ActionRefused
 from onceward.core.model.callers import Signature
-from onceward.core.protocol.actions import Verb
+from onceward.core.protocol.operator_actions import Verb
 from onceward.ledger import Ledger
 from onceward.ledger.plans import Progress
 from onceward.ledger.search import Filter

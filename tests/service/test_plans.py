@@ -10,8 +10,8 @@ import pytest
 
 from onceward.core.errors import ActionRefused
 from onceward.core.model.events import ResendAllowed
-from onceward.core.model.holders import Holder
-from onceward.core.protocol.actions import Verb, legal
+from onceward.core.model.principals import Principal
+from onceward.core.protocol.operator_actions import Verb, legal
 from onceward.ledger import plans
 from onceward.ledger.plans import PlanState, Progress
 from onceward.ledger.search import Filter
@@ -86,7 +86,7 @@ async def test_a_step_that_was_applied_and_not_noted_is_not_applied_again(books)
 async def test_a_plan_is_its_makers_and_is_not_kept_for_ever(books, monkeypatch):
     monkeypatch.setattr(plans, "MAX_PER_OWNER", 2)
     oldest, older = await saved(books, 1), await saved(books, 1)
-    ana = books.operator.acting_as(Holder("ana", operator=True))
+    ana = books.operator.acting_as(Principal("ana", operator=True))
     hers = await bulk.save(ana, await bulk.plan(ana, Filter(), Verb.RESEND))
     await saved(books, 1)
     for operator, plan in ((books.operator, oldest), (books.operator, hers), (ana, older)):

@@ -3,7 +3,7 @@
 import pytest
 
 from onceward.core.errors import InvalidEffect
-from onceward.core.protocol.actions import Verb
+from onceward.core.protocol.operator_actions import Verb
 from onceward.ledger import search
 from onceward.ledger.search import Filter
 from onceward.operations import bulk

@@ -8,9 +8,9 @@ import pytest
 
 from onceward import Ok
 from onceward.core.errors import ActionRefused
-from onceward.core.model.controls import Order, Target
+from onceward.core.model.controls import ControlKind, Target
 from onceward.core.model.identity import stamp_of
-from onceward.core.protocol.actions import Verb
+from onceward.core.protocol.operator_actions import Verb
 from onceward.ledger import Ledger, controls
 from onceward.ledger.search import Filter
 from onceward.operations import settlement
@@ -90,7 +90,7 @@ async def test_an_earlier_object_does_not_commit_a_reopened_effect(books):
 
 
 async def test_a_send_that_a_restore_forgot_is_found_in_any_form(books):
-    await books.ledger.run(controls.place, Order.RESTORE, Target.ALL, "", ANA)
+    await books.ledger.run(controls.place, ControlKind.RESTORE, Target.ALL, "", ANA)
 
     async def held(style):
         record = await books.send(str(style), reference_style=style, send_timeout=0.01)

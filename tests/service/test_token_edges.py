@@ -8,10 +8,10 @@ import pytest
 
 from onceward.core.errors import Forbidden, TooLarge
 from onceward.core.model.callers import sign
-from onceward.core.model.controls import Order, Target
-from onceward.core.model.holders import Holder
+from onceward.core.model.controls import ControlKind, Target
 from onceward.core.model.identity import subject_of
-from onceward.core.protocol import actions
+from onceward.core.model.principals import Principal
+from onceward.core.protocol import operator_actions
 from onceward.ledger import Ledger, search
 from onceward.operations import bulk, named_tokens
 from onceward.operations.operator import Operator
@@ -41,7 +41,7 @@ def client(operator, home):
 
 
 async def make(operator, name, /, **limits):
-    return await named_tokens.create(operator, Holder(name, **limits), None)
+    return await named_tokens.create(operator, Principal(name, **limits), None)
 
 
 async def revoke(operator, name):
@@ -52,11 +52,11 @@ async def test_a_bulk_action_stops_when_its_token_is_revoked(operator, monkeypat
     for order in "123":
         subject = subject_of("refund", "acme", {"order": order})
         await operator.ledger.apply(
-            subject.effect_id, lambda d, s=subject: actions.cancel(d, s, BY)
+            subject.effect_id, lambda d, s=subject: operator_actions.cancel(d, s, BY)
         )
-    _, holder = await make(operator, "ana", operator=True)
-    ana = operator.acting_as(holder)
-    plan = await bulk.plan(ana, search.Filter(), actions.Verb.REOPEN)
+    _, principal = await make(operator, "ana", operator=True)
+    ana = operator.acting_as(principal)
+    plan = await bulk.plan(ana, search.Filter(), operator_actions.Verb.REOPEN)
     stored, apply = await bulk.save(ana, plan), Operator.apply
 
     async def apply_and_revoke(*given):
@@ -64,11 +64,13 @@ async def test_a_bulk_action_stops_when_its_token_is_revoked(operator, monkeypat
         return await apply(*given)
 
     monkeypatch.setattr(Operator, "apply", apply_and_revoke)
-    run = await bulk.Run(ana, stored, holder.signs(None, "r"), 1000).start()
+    run = await bulk.Run(ana, stored, principal.signs(None, "r"), 1000).start()
     with pytest.raises(Forbidden):
         await run.finish()
     assert (await bulk.load(ana, stored.row.id)).progress.done == 1
-    assert len((await bulk.plan(operator, search.Filter(), actions.Verb.REOPEN)).records) == 2
+    assert (
+        len((await bulk.plan(operator, search.Filter(), operator_actions.Verb.REOPEN)).records) == 2
+    )
 
 
 @pytest.mark.parametrize("path", ["/v1/controls/pause", "/console/pause"])
@@ -86,7 +88,7 @@ async def test_a_body_that_arrives_after_revocation_does_nothing(
             yield b'{"reason": "r"}' if "v1" in path else f"reason=r&csrf={csrf[0]}".encode()
 
         reply = await http.post(path, content=late(), headers={"Authorization": f"Bearer {secret}"})
-    assert (reply.status_code, await operator.orders()) == (401, [])
+    assert (reply.status_code, await operator.controls_in_force()) == (401, [])
 
 
 async def test_a_late_body_is_refused_over_mcp_too(operator, monkeypatch):
@@ -141,11 +143,11 @@ async def test_a_cookie_does_not_pass_for_a_namesake_in_another_ledger(operator,
 
 
 async def test_a_scope_is_held_to_the_limits_as_it_is_stored(operator):
-    limited = operator.acting_as(Holder("ana", operator=True, scopes=("cafe*",)))
+    limited = operator.acting_as(Principal("ana", operator=True, scopes=("cafe*",)))
     with pytest.raises(Forbidden):
-        await limited.place(Order.PAUSE, Target.SCOPE, "cafe\u0301", BY)
-    await limited.place(Order.PAUSE, Target.SCOPE, " cafeteria ", BY, unseen=True)
-    assert [each.name for each in await operator.orders()] == ["cafeteria"]
+        await limited.place(ControlKind.PAUSE, Target.SCOPE, "cafe\u0301", BY)
+    await limited.place(ControlKind.PAUSE, Target.SCOPE, " cafeteria ", BY, unseen=True)
+    assert [each.name for each in await operator.controls_in_force()] == ["cafeteria"]
 
 
 async def test_no_token_gets_a_name_too_long_to_revoke(operator):

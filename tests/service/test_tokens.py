@@ -6,7 +6,7 @@ import re
 import pytest
 import pytest_asyncio
 
-from onceward.core.protocol.actions import Verb
+from onceward.core.protocol.operator_actions import Verb
 from onceward.service.console import actions, auth, bulk_actions, pages
 from tests.support.service import SIGNED, serving
 
@@ -30,7 +30,7 @@ async def service(request, tmp_path_factory, reference_process, temporal_address
         yield it
 
 
-async def holder(service, name, *limits):
+async def principal(service, name, *limits):
     made = await service.cli("tokens", "create", name, *limits, "--json")
     return await bearing(service, json.loads(made.stdout)["token"])
 
@@ -47,14 +47,14 @@ async def test_no_route_leaks_or_changes_anything_for_a_stranger(service):
     held = await service.accepted("approved", SECRET_ORDER)
     await service.control("pause", target="effect", name=held)
     await service.control("pause", target="scope", name="acme/prod")
-    owner = await holder(service, "owner", "--operator")
+    owner = await principal(service, "owner", "--operator")
     form = {"csrf": owner.csrf, "verb": "approve", "rows": "all"}
     job = (await owner.post("/console/bulk", data=form)).headers["location"].rpartition("/")[2]
     strangers = {
-        "another scope": await holder(service, "rival", "--operator", "--scope", "other/*"),
-        "another type": await holder(service, "typed", "--operator", "--type", "keyed"),
-        "a caller": await holder(service, "app", "--scope", "other/prod"),
-        "revoked": await holder(service, "gone", "--operator"),
+        "another scope": await principal(service, "rival", "--operator", "--scope", "other/*"),
+        "another type": await principal(service, "typed", "--operator", "--type", "keyed"),
+        "a caller": await principal(service, "app", "--scope", "other/prod"),
+        "revoked": await principal(service, "gone", "--operator"),
     }
     await service.cli("tokens", "revoke", "gone", "--reason", "left")
     before = await service.until(held, hold="approval", owner="service")
@@ -138,7 +138,7 @@ async def test_no_route_leaks_or_changes_anything_for_a_stranger(service):
 
 async def test_an_approver_sees_the_limits_and_cannot_approve_their_own(service, order):
     ana, ben = [
-        await holder(service, name, "--operator", "--scope", "acme/*") for name in ("ana", "ben")
+        await principal(service, name, "--operator", "--scope", "acme/*") for name in ("ana", "ben")
     ]
     made = await ana.post(
         "/v1/tokens", json={"name": "chat", "scope": "acme/prod", "expires_in": "1h"}

@@ -12,9 +12,9 @@ from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError, RPCStatusCode
 from temporalio.testing import ActivityEnvironment
 
-from onceward.activities.dispatch import RUNNING
 from onceward.core.errors import LedgerUnavailable
 from onceward.worker.temporal_store import Log
+from onceward.worker.workflow_calls import RUNNING
 from tests.simulator.plan import CHAOS
 
 HEARTBEAT_TIMEOUT = 3.0
@@ -26,14 +26,14 @@ class Run:
 
     def __init__(self, cluster, name):
         self.cluster, self.world, self.name = cluster, cluster.world, name
-        self.bell, self.task = asyncio.Event(), None
+        self.woken, self.task = asyncio.Event(), None
 
     async def activity(self, name, message):
         """Run it to its end, starting afresh at each signal. None if it refuses the request."""
         while True:
-            self.bell.clear()
+            self.woken.clear()
             running = asyncio.ensure_future(self._retrying(name, message))
-            woken = asyncio.ensure_future(self.bell.wait())
+            woken = asyncio.ensure_future(self.woken.wait())
             try:
                 await asyncio.wait([running, woken], return_when=asyncio.FIRST_COMPLETED)
             finally:
@@ -76,7 +76,7 @@ class Run:
         if self.task.done():
             raise RPCError("it has ended", RPCStatusCode.NOT_FOUND, b"")
         if not self.world.strikes("lose_signal"):
-            self.world.loop.outside(0, self.bell.set)
+            self.world.loop.outside(0, self.woken.set)
 
 
 class Store:
@@ -141,7 +141,7 @@ class Cluster:
 
     def wake(self):
         for run in self.running():
-            run.bell.set()
+            run.woken.set()
 
     # What production code calls on a Temporal client.
 

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from onceward import Outcome, OutcomeKind, State
 from onceward.core.model.possible_sends import name_is_taken
 from onceward.core.model.states import Attention, FindingKind, Hold
-from onceward.core.protocol.moves import Claim, Told
+from onceward.core.protocol.next_actions import Claim, Result
 from tests.simulator.plan import BUDGET, CAP, FOLLOW_FOR, LIFE, SEND_TIMEOUT
 from tests.simulator.store import EPOCH
 
@@ -73,7 +73,7 @@ class Judge:
         """See each decision at the moment of its commit, before any freeze can make it stale."""
         self.shared_commits += len(results) > 1
         for write, result in zip(writes, results, strict=True):
-            told = result.outcome if isinstance(result, Told) else result
+            told = result.outcome if isinstance(result, Result) else result
             caller = getattr(write.change, "keywords", {}).get("caller")
             if caller and caller.request_id.startswith("withdrawal") and isinstance(told, Outcome):
                 self._withdrawn(told)
@@ -126,14 +126,16 @@ class Judge:
         self.require(claim.subject.scope != "S", "a look-alike was sent")
         told_no = (claim.request_id, claim.reference) in self.refused
         self.require(not told_no, "a send for a workflow that was told `denied`")
-        probes, first_send = record.round.probes, record.last_claim.number == 1
-        unanswered = probes.latest and not (probes.answered or record.round.released_at)
-        explained = record.round.waited or operator.probed or self.plan.change or self.plan.outage
+        probes, first_send = record.generation.probes, record.last_claim.number == 1
+        unanswered = probes.latest and not (probes.answered or record.generation.released_at)
+        explained = (
+            record.generation.waited or operator.probed or self.plan.change or self.plan.outage
+        )
         self.require(not (first_send and unanswered) or explained, "sent after its probe failed")
         first = self.spends.get(claim.stamp, [now])[0]
         self.spends[claim.stamp] = (first, now, json.loads(claim.payload)["amount"])
         if self.plan.expiring and len(record.attempts) == 1:
-            self.require(EPOCH + now < record.round.bound_at + LIFE, "a send after its expiry")
+            self.require(EPOCH + now < record.generation.bound_at + LIFE, "a send after its expiry")
         if self.plan.approval:
             approved = (claim.reference, claim.payload) in operator.approved
             self.require(approved, "a send that was not approved")
@@ -180,7 +182,7 @@ class Judge:
             self.require(record.hold and record.hold.needs_person, "accepted, and left waiting")
         if plan.outage == "errors" and plan.window == 12 and record.attempts_in_doubt:
             ownerless = record.sender.workflow_id in self.world.terminated  # Only an owner replays.
-            replayed = record.round.sends.count > 1
+            replayed = record.generation.sends.count > 1
             self.require(replayed or ownerless, "its key's window closed with no replay")
         if self.world.restores:  # The ledger may have forgotten the request, or its receipt.
             return
@@ -257,16 +259,19 @@ class Judge:
             closed_blind = closed_blind or (plan.finishing and self._sightless()) or nameless
             self.require(bool(live) == bool(told.receipt) or closed_blind, f"ended {told.kind}")
             return
-        sends = record.round.sends
+        sends = record.generation.sends
         closes = plan.window and sends and sends.first_at + plan.window * 0.9 - SEND_TIMEOUT
         unkeyed = plan.change == "no key" and sends and not sends.keyed
         in_window = closes and closes > self.world.clock() and not unkeyed
         for_a_person = {
             Hold.PARKED: self._rerouted(record)
             or (name_is_taken(record) and not (live and plan.probes and not self._sightless()))
-            or not (plan.bound or (live and plan.probes) or (in_window and not record.round.end)),
+            or not (
+                plan.bound or (live and plan.probes) or (in_window and not record.generation.end)
+            ),
             Hold.BLIND: self._undecided(),
             Hold.RESENDS_SPENT: plan.bound and not live,
-            Hold.RELEASE: self.world.restores and (plan.inherited or plan.picky or not plan.bound),
+            Hold.RELEASE: self.world.restores
+            and (plan.after_cutover or plan.picky or not plan.bound),
         }
         self.require(for_a_person.get(record.hold), f"stuck: {record.state}, {record.hold}")

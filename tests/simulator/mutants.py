@@ -10,15 +10,15 @@ from msgspec.structs import replace
 from temporalio import exceptions
 
 from onceward import Absent, Indeterminate, LedgerUnavailable, NotSent, Present, State
-from onceward.core.model import events, outcome
-from onceward.core.model.answers import Sight
+from onceward.core.model import events, outcomes
+from onceward.core.model.answers import SightVerdict
 from onceward.core.model.callers import Caller
 from onceward.core.model.identity import stamp_of
 from onceward.core.model.possible_sends import Cause
-from onceward.core.model.record import Fate
+from onceward.core.model.record import AttemptStatus
 from onceward.core.model.states import FindingKind
-from onceward.core.protocol import actions, gate, moves
-from onceward.core.protocol.moves import Claim, Told
+from onceward.core.protocol import gate, next_actions, operator_actions
+from onceward.core.protocol.next_actions import Claim, Result
 from onceward.core.rules import RULES
 from tests.simulator.plan import Plan
 from tests.simulator.world import World
@@ -56,15 +56,15 @@ def bounded(plan):
     "one committed claim permits one send",
     lambda p: not p.probes and p.rates["commit_fails"] > 0.05 and not p.restore,
 )
-async def send_on_an_unconfirmed_claim(_, engine, route, effect_id, decide, needs):
+async def send_on_an_unconfirmed_claim(_, engine, route, effect_id, decide, read_set):
     computed = []
 
-    def remembered(draft):
-        computed.append(decide(draft, f"unconfirmed.{draft.now}"))
+    def remembered(tx):
+        computed.append(decide(tx, f"unconfirmed.{tx.now}"))
         return computed[-1]
 
     with suppress(LedgerUnavailable):
-        return await engine.ledger.apply(effect_id, remembered, needs)
+        return await engine.ledger.apply(effect_id, remembered, read_set)
     if computed and isinstance(computed[-1], Claim):
         return computed[-1]
     raise LedgerUnavailable("down")
@@ -77,10 +77,10 @@ async def send_after_the_deadline(original, destination, outbound, watch):
 
 
 @mutant("an expired claim is a doubt")
-def an_expired_claim_permits_a_send(_, draft):
-    for each in list(draft.record.attempts):
-        if each.fate is Fate.OPEN and each.deadline <= draft.now:
-            draft.emit(events.Answered(each.number, each.token, each.reference, NotSent("expired")))
+def an_expired_claim_permits_a_send(_, tx):
+    for each in list(tx.record.attempts):
+        if each.status is AttemptStatus.OPEN and each.deadline <= tx.now:
+            tx.emit(events.Answered(each.number, each.token, each.reference, NotSent("expired")))
 
 
 @mutant(
@@ -125,36 +125,38 @@ async def a_partly_failed_scan_is_complete(original, destination, outbounds):
     "a probe is dated by its beginning",
     lambda p: bounded(p) and p.unchecked and p.max_resends and p.rates["lose_reply"] > 0.3,
 )
-def a_probe_is_dated_by_its_end(original, draft, route, probe, *rest):
-    return original(draft, route, replace(probe, began=draft.now), *rest)
+def a_probe_is_dated_by_its_end(original, tx, route, probe, *rest):
+    return original(tx, route, replace(probe, began=tx.now), *rest)
 
 
 @mutant("absence takes two probes", bounded)
-def one_absent_probe_is_enough(original, draft, *given):
-    original(draft, *given)
-    if draft.record.round.probes.first_counted:
-        draft.emit(events.Found(FindingKind.LOST, "one probe"))
+def one_absent_probe_is_enough(original, tx, *given):
+    original(tx, *given)
+    if tx.record.generation.probes.first_counted:
+        tx.emit(events.Found(FindingKind.LOST, "one probe"))
 
 
 @mutant("a probe must show that it can see", lambda p: p.blind and not p.window)
 def a_blind_probe_is_believed(*_):
-    return Sight.SEES
+    return SightVerdict.SEES
 
 
 @mutant("a probe must show that it can see", lambda p: p.blind == "for a while")
-def blindness_is_for_good(original, look, draft, declared):
-    return Sight.BLIND if draft.record.round.probes.blind_at else original(look, draft, declared)
+def blindness_is_for_good(original, look, tx, declared):
+    return (
+        SightVerdict.BLIND if tx.record.generation.probes.blind_at else original(look, tx, declared)
+    )
 
 
 @mutant("no witness, no resend", lambda p: p.blind and p.witness != "early" and not p.window)
 def a_probe_needs_no_witness(*_):
-    return Sight.UNCHECKED
+    return SightVerdict.UNCHECKED
 
 
 @mutant("a probe must show that it can see", lambda p: bounded(p) and p.witness == "late")
-def a_later_witness_does_not_count(original, look, draft, declared):
-    waited = draft.record.round.probes.blindness is Sight.UNWITNESSED
-    return Sight.UNWITNESSED if waited else original(look, draft, declared)
+def a_later_witness_does_not_count(original, look, tx, declared):
+    waited = tx.record.generation.probes.blindness is SightVerdict.UNWITNESSED
+    return SightVerdict.UNWITNESSED if waited else original(look, tx, declared)
 
 
 @mutant("one object is one effect", lambda p: p.confusion == "another's")
@@ -176,7 +178,7 @@ def an_old_failure_is_adopted(*_):
 
 
 @mutant("an id that the request gave names no second object", lambda p: p.confusion == "container")
-def a_container_is_a_duplicate(_, draft, object_id):
+def a_container_is_a_duplicate(_, tx, object_id):
     return object_id
 
 
@@ -206,14 +208,14 @@ def a_new_style_applies_at_once(_, record, reference, declared):
 
 
 @mutant("every send passes the gate")
-def a_replay_skips_the_gate(original, draft, declared, caller, intent):
-    allowed = original(draft, declared, caller, intent)
-    return gate.Permission(caller, ()) if draft.record.attempts_in_doubt else allowed
+def a_replay_skips_the_gate(original, tx, declared, caller, intent):
+    allowed = original(tx, declared, caller, intent)
+    return gate.Permission(caller, ()) if tx.record.attempts_in_doubt else allowed
 
 
 @mutant("a rate cap counts every claim", lambda p: p.capped)
-def a_replay_is_not_capped(original, draft, declared):
-    return None if draft.record.attempts_in_doubt else original(draft, declared)
+def a_replay_is_not_capped(original, tx, declared):
+    return None if tx.record.attempts_in_doubt else original(tx, declared)
 
 
 @mutant("an approval covers one payload under one reference", lambda p: p.approval)
@@ -227,11 +229,11 @@ def a_doubt_can_be_denied(original, record, allowed):
 
 
 @mutant("late evidence is kept", lambda p: not p.probes)
-def a_late_receipt_is_dropped(original, draft, route, claim, answer, requests=()):
-    attempt = draft.record.attempt(claim.token)
-    if attempt and attempt.fate is not Fate.OPEN:
-        return moves.current_outcome(draft, route, claim.request_id)
-    return original(draft, route, claim, answer, requests)
+def a_late_receipt_is_dropped(original, tx, route, claim, answer, requests=()):
+    attempt = tx.record.attempt(claim.token)
+    if attempt and attempt.status is not AttemptStatus.OPEN:
+        return next_actions.current_outcome(tx, route, claim.request_id)
+    return original(tx, route, claim, answer, requests)
 
 
 @mutant("what may yet appear is probed for", lambda p: p.broken)
@@ -241,10 +243,10 @@ def nothing_is_watched(original, record, declared):
 
 
 @mutant("only an owner sends")
-def the_reconciler_takes_over(original, draft, **given):
-    if draft.record.open and not draft.record.accepted:
-        draft.emit(events.Accepted(Caller("nobody")))
-    return original(draft, **given)
+def the_reconciler_takes_over(original, tx, **given):
+    if tx.record.open and not tx.record.accepted:
+        tx.emit(events.Accepted(Caller("nobody")))
+    return original(tx, **given)
 
 
 @mutant("what the service owns has a driver")
@@ -273,12 +275,14 @@ def an_approval_is_only_recorded(*_):
 @mutant("a cancel holds, and says when it came too late")
 def a_cancel_is_never_too_late(original, *given):
     original(*given)
-    return actions.Result.CANCELLED
+    return operator_actions.ActionResult.CANCELLED
 
 
 @mutant("a cancel holds, and says when it came too late")
-def a_cancel_of_an_unseen_identity_is_forgotten(original, draft, subject, by):
-    return original(draft, subject, by) if draft.record.version else actions.Result.CANCELLED
+def a_cancel_of_an_unseen_identity_is_forgotten(original, tx, subject, by):
+    return (
+        original(tx, subject, by) if tx.record.version else operator_actions.ActionResult.CANCELLED
+    )
 
 
 @mutant(
@@ -289,7 +293,7 @@ def a_decision_may_be_stale(original, record, verb, seen):
 
 
 @mutant("a new destination knows nothing of a send to the old one", lambda p: "another" in str(p))
-def a_new_destination_is_trusted(_, draft, route):
+def a_new_destination_is_trusted(_, tx, route):
     return route
 
 
@@ -302,8 +306,8 @@ def a_restore_is_ignored(*_, **options):
     "a forgotten send is given time to land",
     lambda p: p.restore and bounded(p) and min(p.rates["lag"], p.rates["delay"]) > 0.5,
 )
-def a_restore_holds_nothing(_, cover):
-    return cover.declared_at
+def a_restore_holds_nothing(_, recovery):
+    return recovery.declared_at
 
 
 @mutant("ending a restore frees only later effects", lambda p: p.restore and not p.window)
@@ -321,8 +325,8 @@ def ending_a_restore_clears_every_effect(original, control, known_since):
         and not (p.approval or p.picky or p.blind or p.rates["drop"])
     ),
 )
-def a_restore_forgets_no_reopening(original, cover):
-    return [reference for reference in original(cover) if reference <= cover.record.reference]
+def a_restore_forgets_no_reopening(original, recovery):
+    return [reference for reference in original(recovery) if reference <= recovery.record.reference]
 
 
 @mutant("a restored ledger admits its doubt", lambda p: p.restore)
@@ -331,8 +335,8 @@ def a_restored_ledger_admits_no_doubt(*_):
 
 
 @mutant("every send that may exist is admitted", lambda p: p.withdrawals)
-def an_unanswered_send_is_left_off_the_list(original, draft, declared):
-    return [send for send in original(draft, declared) if send.cause is not Cause.UNANSWERED]
+def an_unanswered_send_is_left_off_the_list(original, tx, declared):
+    return [send for send in original(tx, declared) if send.cause is not Cause.UNANSWERED]
 
 
 @mutant(
@@ -345,7 +349,7 @@ def a_restored_ledger_refuses_without_asking(*_, **named):
 
 @mutant("a key is replayed, and only inside its window", lambda p: p.window == 6 and not p.probes)
 def replays_go_on_to_the_windows_end(original, record, declared):
-    return original(record, declared) and record.round.sends.first_at + declared.key_window
+    return original(record, declared) and record.generation.sends.first_at + declared.key_window
 
 
 @mutant("a key is replayed, and only inside its window", lambda p: p.window == 200)
@@ -354,13 +358,15 @@ def keys_are_never_replayed(*_):
 
 
 @mutant("a withdrawal answers only what is proved", lambda p: p.withdrawals)
-def a_withdrawal_does_not_wait(original, draft, **given):
-    move = original(draft, **given)
-    return move if draft.record.proof else Told(outcome.denied(draft.record, "withdrawn", []))
+def a_withdrawal_does_not_wait(original, tx, **given):
+    action = original(tx, **given)
+    return action if tx.record.proof else Result(outcomes.denied(tx.record, "withdrawn", []))
 
 
-@mutant("only a person rules out what older code may have sent", lambda p: p.inherited and p.bound)
-def older_code_kept_to_the_bound(_, cover):
+@mutant(
+    "only a person rules out what older code may have sent", lambda p: p.after_cutover and p.bound
+)
+def older_code_kept_to_the_bound(_, recovery):
     return False
 
 
@@ -380,22 +386,22 @@ def retry_after_holds_only_its_own_effect(*_):
 
 
 @mutant("a replay is not held until its window closes", lambda p: p.calm and p.window == 12)
-def a_replay_waits_for_the_breaker(original, draft, declared, replay):
-    return original(draft, declared, False)
+def a_replay_waits_for_the_breaker(original, tx, declared, replay):
+    return original(tx, declared, False)
 
 
-@mutant("a ledger that lacks a mark declares a restore", lambda p: p.undeclared)
+@mutant("a ledger that lacks a watermark declares a restore", lambda p: p.undeclared)
 def marks_are_not_checked(*_):
     return None
 
 
-@mutant("a ledger that lacks a mark declares a restore", lambda p: p.undeclared)
+@mutant("a ledger that lacks a watermark declares a restore", lambda p: p.undeclared)
 def each_process_declares_it_again(original, known, held, orders):
     orders = list(orders)
     return original(known, held, orders[1:] if len(orders) == 1 else orders)
 
 
-@mutant("Temporal's copy of the marks is checked", lambda p: p.undeclared)
+@mutant("Temporal's copy of the watermarks is checked", lambda p: p.undeclared)
 async def the_copy_is_not_read(*_):
     return {}
 
@@ -405,7 +411,7 @@ def the_copy_may_freeze(*_):
     pass
 
 
-@mutant("a mark that was deleted is not lost", lambda p: p.restore and p.rates["crash"])
+@mutant("a watermark that was deleted is not lost", lambda p: p.restore and p.rates["crash"])
 def a_deleted_mark_is_a_restore(_, held, name):
     return held.get(name, 0)
 
@@ -417,7 +423,7 @@ def another_spelling_is_another_effect(*_):
 
 @mutant("a probe that fails permits no send", lambda p: p.probes and p.rates["probe_fails"] > 0.5)
 def a_suspect_is_probed_only_once(original, record, retried):
-    return original(record, retried) and not record.round.probes.latest
+    return original(record, retried) and not record.generation.probes.latest
 
 
 @mutant(
@@ -464,26 +470,28 @@ def a_failure_counts_each_time_it_is_seen(*_):
 
 
 @mutant(
-    "an earlier round's failure settles no later send",
+    "an earlier generation's failure settles no later send",
     lambda p: p.finishing and not p.probes,
 )
 def any_failure_ends_the_doubt(*_):
     return False
 
 
-@mutant("only what is at rest is pruned", lambda p: p.prunings and p.inherited and p.withdrawals)
+@mutant(
+    "only what is at rest is pruned", lambda p: p.prunings and p.after_cutover and p.withdrawals
+)
 def whatever_is_settled_is_pruned(_, record):
     return record.state and not record.open
 
 
-@mutant("a stub still knows what happened", lambda p: p.prunings)
+@mutant("a tombstone still knows what happened", lambda p: p.prunings)
 def a_stub_forgets_its_objects(original, record):
     return replace(original(record), made=(), end=("rejected", "forgotten"))
 
 
 @mutant("a reference has one payload")
-def a_resend_takes_the_latest_wording(original, draft, route, allowed, intent, *rest):
-    claim = original(draft, route, allowed, intent, *rest)
+def a_resend_takes_the_latest_wording(original, tx, route, allowed, intent, *rest):
+    claim = original(tx, route, allowed, intent, *rest)
     return replace(claim, payload=intent.payload) if intent else claim
 
 
@@ -521,13 +529,13 @@ def a_timeout_is_not_checked(original, call, ended, cancelled):
 
 
 @mutant("only a send spends an attempt", guarded)
-def a_hold_spends_the_attempts(original, draft, caller, attempts):
-    return original(draft, caller, attempts) or bool(draft.record.hold and attempts < 9)
+def a_hold_spends_the_attempts(original, tx, caller, attempts):
+    return original(tx, caller, attempts) or bool(tx.record.hold and attempts < 9)
 
 
 @mutant("an activity fails only with nothing in doubt", guarded)
-def an_activity_gives_up_in_doubt(original, draft, route):
-    return original(draft, route) or draft.record.state is State.AMBIGUOUS
+def an_activity_gives_up_in_doubt(original, tx, route):
+    return original(tx, route) or tx.record.state is State.AMBIGUOUS
 
 
 @mutant("a request is withdrawn before its activity fails", guarded)

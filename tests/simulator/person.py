@@ -5,11 +5,11 @@ from contextlib import contextmanager, suppress
 
 from onceward.core.errors import ActionRefused
 from onceward.core.model.callers import Signature
-from onceward.core.model.controls import Order, Target
+from onceward.core.model.controls import ControlKind, Target
 from onceward.core.model.identity import stamp_of
-from onceward.core.protocol import actions
-from onceward.core.protocol.actions import Detail, Result, Verb
-from onceward.core.protocol.marks import FORGOTTEN_REOPENINGS
+from onceward.core.protocol import operator_actions
+from onceward.core.protocol.operator_actions import ActionResult, Detail, Verb
+from onceward.core.protocol.watermarks import FORGOTTEN_REOPENINGS
 from onceward.ledger import controls
 from onceward.ledger.history import history
 
@@ -38,7 +38,7 @@ class Person:
         """Only if no request can come for an effect of which the ledger has lost every trace."""
         world = self.world
         if all(world.record(effect_id).version for effect_id in world.judge.ever_claimed):
-            controls.lift(world.store, Order.RESTORE, Target.ALL, "", BY)
+            controls.lift(world.store, ControlKind.RESTORE, Target.ALL, "", BY)
             world.cluster.wake()
 
     async def meddle(self):
@@ -75,11 +75,11 @@ class Person:
 
     def resume(self):
         if self.paused:
-            self.paused = not controls.lift(self.world.store, Order.PAUSE, Target.ALL, "", BY)
+            self.paused = not controls.lift(self.world.store, ControlKind.PAUSE, Target.ALL, "", BY)
 
     def approve_all(self):
         records = [self.world.record(each.subject.effect_id) for each in self.world.intents]
-        waiting = [record for record in records if Verb.APPROVE in actions.legal(record)]
+        waiting = [record for record in records if Verb.APPROVE in operator_actions.legal(record)]
         approved = []
         for record in waiting:
             with suppress(ActionRefused):  # Its caller has gone, and so has its authority.
@@ -90,7 +90,7 @@ class Person:
     def act(self, verb, record):
         world, effect_id = self.world, record.effect_id
         detail = world.transfers.detail(verb, record) if world.plan.guarded else Detail()
-        world.apply(effect_id, lambda d: actions.act(d, verb, BY, record.version, detail))
+        world.apply(effect_id, lambda d: operator_actions.act(d, verb, BY, record.version, detail))
         self.probed |= verb is Verb.PROBE
         if verb is Verb.APPROVE:
             with world.store.engine.connect() as connection:
@@ -106,17 +106,19 @@ class Person:
         if self.paused:
             self.resume()
         elif choice < 0.4 and self.world.plan.blind != "frozen index":  # It would stop the beacons.
-            self.paused = bool(controls.place(store, Order.PAUSE, Target.ALL, "", BY))
+            self.paused = bool(controls.place(store, ControlKind.PAUSE, Target.ALL, "", BY))
         elif choice < 0.7:
-            self.revoked = bool(controls.place(store, Order.BLOCK, Target.GRANT, "grant", BY))
+            self.revoked = bool(controls.place(store, ControlKind.BLOCK, Target.GRANT, "grant", BY))
         else:
-            self.branch_cancelled = bool(controls.place(store, Order.BLOCK, Target.BRANCH, "a", BY))
+            self.branch_cancelled = bool(
+                controls.place(store, ControlKind.BLOCK, Target.BRANCH, "a", BY)
+            )
 
     def cancel(self, subject):
         world = self.world
-        result = world.apply(subject.effect_id, lambda draft: actions.cancel(draft, subject, BY))
+        result = world.apply(subject.effect_id, lambda tx: operator_actions.cancel(tx, subject, BY))
         self.cancelled.add(subject.effect_id)
-        if result is Result.CANCELLED and not world.plan.broken:
+        if result is ActionResult.CANCELLED and not world.plan.broken:
             happened = world.provider.happened(subject.effect_id)
             world.judge.require(not happened, 'told "cancelled", yet it happened')
 
@@ -141,7 +143,9 @@ class Person:
             Verb.PROBE: world.plan.probes and self.random.random() < 0.2,
         }
         if not (
-            verbs := [verb for verb in actions.legal(record) if true.get(verb) and verb in among]
+            verbs := [
+                verb for verb in operator_actions.legal(record) if true.get(verb) and verb in among
+            ]
         ):
             return
         verb, restores = self.random.choice(verbs), world.restores

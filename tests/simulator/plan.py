@@ -62,7 +62,7 @@ class Plan:
     """How the probe answers "nothing" although something is there."""
     replays: str | None
     """What a key's replay gets, if not the first success again."""
-    inherited: bool
+    after_cutover: bool
     """Code without Onceward may have sent the first effect."""
     withdrawals: int
     outage: str | None
@@ -122,7 +122,7 @@ class Plan:
             change=random.choice(CHANGES) if mixed else None,
             blind=rare.choice(BLINDNESS[1:2] if restore else BLINDNESS) if may_go_blind else None,
             replays=rare.choice([None, "exists", "stored"]) if traits["keyed"] else None,
-            inherited=not (mixed or broken or may_go_blind) and rare.random() < 0.06,
+            after_cutover=not (mixed or broken or may_go_blind) and rare.random() < 0.06,
             withdrawals=rare.choice([0, 0, 0, 1, 2]),
             outage=outage,
             undeclared=restore and rare.random() < 0.5,
@@ -152,13 +152,13 @@ class Plan:
         if plan.misspelt:  # Pruned and reopened, the first would be the one that is held.
             plan = replace(plan, prunings=0)
         if plan.budgeted:
-            plan = replace(plan, effects=3, inherited=False)
+            plan = replace(plan, effects=3, after_cutover=False)
         if plan.guarded:
-            simple = {"change": None, "blind": None, "inherited": False, "finishing": False}
+            simple = {"change": None, "blind": None, "after_cutover": False, "finishing": False}
             plan = replace(plan, replays=None, picky=False, scripted=False, busy=False, **simple)
         if plan.finishing:
             plan = replace(plan, by_id=proof.random() < 0.4)
-        plain = not (restore or mixed or broken or plan.blind or plan.inherited or plan.guarded)
+        plain = not (restore or mixed or broken or plan.blind or plan.after_cutover or plan.guarded)
         if plain and plan.probes and not (outage or plan.second_life) and proof.random() < 0.25:
             kinds = ["void"] if plan.finishing else ["another's", "container"]
             plan = replace(plan, confusion=proof.choice(kinds))
@@ -167,7 +167,7 @@ class Plan:
         if outage:
             # Alone, unless it is stormy, so that the sends which it draws can be counted.
             rates = plan.rates if outage == "stormy" else dict.fromkeys(FAULTS, 0)
-            alone = {"approval": False, "capped": False, "inherited": False, "withdrawals": 0}
+            alone = {"approval": False, "capped": False, "after_cutover": False, "withdrawals": 0}
             alone |= {"budgeted": False, "expiring": False, "finishing": False, "by_id": False}
             plan = replace(plan, effects=14, rates=rates, change=None, blind=None, **alone)
         return plan
@@ -187,7 +187,9 @@ class Plan:
 
     @property
     def second_life(self):
-        plain = not (self.restore or self.approval or self.change or self.inherited or self.outage)
+        plain = not (
+            self.restore or self.approval or self.change or self.after_cutover or self.outage
+        )
         return (
             self.scripted
             and plain

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from onceward import Ambiguous, Exists, Indeterminate, Match, NotSent, Ok, Rejected
 from onceward.core.model.identity import reference_of
-from onceward.destinations.base import sighting_of
+from onceward.destinations.base import probe_result_of
 from tests.simulator.loop import PROCESS
 from tests.simulator.plan import CHAOS, QUIET, SEND_TIMEOUT, WATCH_FOR
 
@@ -182,7 +182,7 @@ class Provider:
         if not wanted and outbound.subject.effect_type == "payment":
             seen = self._confused(seen, outbound)
         await asyncio.sleep(self.world.random.uniform(0, 6) if self.world.strikes("lag") else 0.01)
-        return Indeterminate("failed") if self._fails(outbound.reference) else sighting_of(seen)
+        return Indeterminate("failed") if self._fails(outbound.reference) else probe_result_of(seen)
 
     def _confused(self, seen, outbound):
         match self.plan.confusion:

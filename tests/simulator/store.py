@@ -17,8 +17,8 @@ from sqlalchemy.exc import OperationalError
 from onceward.core.model import fold
 from onceward.core.model.effects import type_of
 from onceward.core.model.record import Record
-from onceward.core.protocol.moves import Claim
-from onceward.ledger import Ledger, pruning, rows, schema, stubs
+from onceward.core.protocol.next_actions import Claim
+from onceward.ledger import Ledger, pruning, rows, schema, tombstones
 from onceward.ledger.database import SQLite
 from tests.simulator.plan import CHAOS
 from tests.simulator.program import payment
@@ -73,8 +73,8 @@ class Store(SQLite):
         if row:
             return msgspec.json.decode(row[0], type=Record)
         with self.engine.connect() as connection:
-            stub = stubs.of(connection, [effect_id]).get(effect_id)
-        return stubs.record(stub) if stub else Record.blank(effect_id)
+            tombstone = tombstones.of(connection, [effect_id]).get(effect_id)
+        return tombstones.record(tombstone) if tombstone else Record.blank(effect_id)
 
     def prune(self, keep_witnesses=False):
         with self.engine.connect() as connection:

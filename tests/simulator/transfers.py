@@ -22,11 +22,11 @@ from temporalio.testing import ActivityEnvironment
 from onceward import Ambiguous, Budget, NotSent, Ok, Present, RateCap, current, once
 from onceward.core import messages, values
 from onceward.core.model.answers import Absent
-from onceward.core.protocol.actions import Detail, Verb
+from onceward.core.protocol.operator_actions import Detail, Verb
 from onceward.destinations.watch.rules import WATCH
 from onceward.guarded.destination import CALL
-from onceward.guarded.guard import Guard
-from onceward.worker.failures import Failures
+from onceward.worker.failures import FailureLookup
+from onceward.worker.guard import Guard
 from onceward.workflows import guarded
 from tests.simulator.cluster import INFO
 from tests.simulator.loop import PROCESS
@@ -211,7 +211,7 @@ class Transfer:
 
     async def run(self, run):
         TRANSFER.set(self)
-        world, self.bell = self.world, run.bell
+        world, self.woken = self.world, run.woken
         unset = dict.fromkeys(it.name for it in dataclasses.fields(worker.StartActivityInput))
         given = {
             "activity": "pay",
@@ -247,8 +247,8 @@ class Transfer:
 
     async def until_done(self, start):
         while True:
-            self.bell.clear()
-            running, woken = start(), asyncio.ensure_future(self.bell.wait())
+            self.woken.clear()
+            running, woken = start(), asyncio.ensure_future(self.woken.wait())
             try:
                 await asyncio.wait([running, woken], return_when=asyncio.FIRST_COMPLETED)
             finally:
@@ -261,7 +261,7 @@ class Transfer:
         async def answer(it):
             ledger = it.engine.ledger
             ledger.open = lambda: asyncio.sleep(0, ledger)
-            return [await Failures(ledger, it.guard.activities).guarded(failed)]
+            return [await FailureLookup(ledger, it.guard.activities).guarded(failed)]
 
         while not (said := await self.world.cluster.attempt(answer, ActivityEnvironment())):
             await asyncio.sleep(1)

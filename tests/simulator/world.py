@@ -21,13 +21,13 @@ from onceward.activities.temporal import Activities
 from onceward.core.messages import Perform, Request, outcomes_of, pack
 from onceward.core.model.answers import Match, Ok
 from onceward.core.model.callers import Caller
-from onceward.core.model.controls import Order, Target
+from onceward.core.model.controls import ControlKind, Target
 from onceward.core.model.effects import intent_of
-from onceward.core.protocol import adoption, evidence, marks, turns
-from onceward.core.protocol.actions import Verb
-from onceward.core.protocol.marks import MARK
-from onceward.core.protocol.moves import Claim
-from onceward.ledger import Ledger, Needs, controls, witnesses
+from onceward.core.protocol import adoption, evidence, transitions, watermarks
+from onceward.core.protocol.next_actions import Claim
+from onceward.core.protocol.operator_actions import Verb
+from onceward.core.protocol.watermarks import PREFIX
+from onceward.ledger import Ledger, ReadSet, controls, witnesses
 from onceward.ledger.batch import Write
 from onceward.worker import notices, supervisor
 from onceward.worker.dispatcher import Dispatcher
@@ -74,11 +74,11 @@ class Worker(Process):
         ledger = self.engine.ledger
         detector = RestoreDetector(ledger, Store(self.world.cluster, ledger), "")
         with detector.guarding():
-            job = Job("marks", detector.sync, 3)
+            job = Job("watermarks", detector.sync, 3)
             running = asyncio.ensure_future(supervise([job], self.engine.health))
             await asyncio.sleep(CHAOS * 1.5 - self.world.loop.now)
             running.cancel()
-        ledger.marks.uncopied = None
+        ledger.watermarks.uncopied = None
 
     @cached_property
     def intake(self):
@@ -129,7 +129,7 @@ class World:
         return EPOCH + self.loop.now
 
     def apply(self, effect_id, change, route=None):
-        [result] = self.ledger._commit([Write(effect_id, change, Needs(route))], [])
+        [result] = self.ledger._commit([Write(effect_id, change, ReadSet(route))], [])
         if isinstance(result, Exception):
             raise result
         return result
@@ -208,7 +208,7 @@ class World:
             await asyncio.sleep(3)
 
     async def _block(self):
-        order = (self.store, Order.BLOCK, Target.ALL, "", BY)
+        order = (self.store, ControlKind.BLOCK, Target.ALL, "", BY)
         controls.place(*order)
         self.cluster.wake()
         await asyncio.sleep(self.random.choice([4, 8]))
@@ -221,7 +221,7 @@ class World:
         order = Perform([Request("payment", "s", payload, caller)], self.clock() + CHAOS)
         self.cluster.start(name, lambda run: run.activity("withdraw", pack(order)))
 
-    def _inherit(self):
+    def _note_cutover(self):
         """A retry crosses the deploy that brought Onceward. The old code kept to no bound."""
         intent, route = self.intents[0], program.routes(self)["payment"]
         if self.random.random() < 0.5:
@@ -229,7 +229,7 @@ class World:
         caller = Caller("inheritor", workflow_id="inheritor")
         self.apply(
             intent.subject.effect_id,
-            lambda draft: turns.request(draft, "", route, intent, caller, True, inherited=True),
+            lambda tx: transitions.request(tx, "", route, intent, caller, True, after_cutover=True),
             route,
         )
         self.restores += 1  # As after one, the ledger does not know of every send.
@@ -267,7 +267,7 @@ class World:
                 self.unannounced += 1
                 await self._until_declared()
             else:
-                controls.place(self.store, Order.RESTORE, Target.ALL, "", BY)
+                controls.place(self.store, ControlKind.RESTORE, Target.ALL, "", BY)
         if random.random() < 0.5:
             await asyncio.sleep(random.uniform(0, CHAOS - self.loop.now))
             self.operator.end_restore()
@@ -280,7 +280,9 @@ class World:
         intent, route = self.intents[0], program.routes(self)["payment"]
         effect_id = intent.subject.effect_id
         claim = self.apply(
-            effect_id, lambda it: turns.request(it, "", route, intent, Caller("b"), False), route
+            effect_id,
+            lambda it: transitions.request(it, "", route, intent, Caller("b"), False),
+            route,
         )
         if isinstance(claim, Claim):
             made = self.provider.make(effect_id, claim.stamp)
@@ -294,25 +296,25 @@ class World:
 
     def _will_be_noticed(self, backup):
         """False within the window that the manual states, where only an operator can know."""
-        held = self.store.facts(MARK, backup)
+        held = self.store.facts(PREFIX, backup)
 
         def lacking(known):
             return any(
-                at > max(held.get(name, 0), held.get(marks.FLOOR, 0))
+                at > max(held.get(name, 0), held.get(watermarks.FLOOR, 0))
                 for name, at in known.items()
-                if name.startswith(MARK)
+                if name.startswith(PREFIX)
             )
 
         if self.seed % 2:  # Every process stops in good order, and others start afterwards.
-            self.cluster.log.append(self.store.facts(MARK))
+            self.cluster.log.append(self.store.facts(PREFIX))
             for index, worker in enumerate(self.workers):
                 worker.dead, self.workers[index] = True, self._worker()
-            return lacking(marks.merged(*self.cluster.log))
+            return lacking(watermarks.merged(*self.cluster.log))
         steady = not (self.plan.rates["crash"] or self.plan.rates["freeze"])
-        if steady and all(lacking(it.engine.ledger.marks.own) for it in self.workers):
+        if steady and all(lacking(it.engine.ledger.watermarks.own) for it in self.workers):
             return True
         self.store.epoch = f"server {next(self.names)}"
-        return steady and lacking(marks.merged(*self.cluster.log))
+        return steady and lacking(watermarks.merged(*self.cluster.log))
 
     async def _until_declared(self):
         """The operator's commands don't ask Temporal, so they wait for a worker."""
@@ -363,7 +365,7 @@ class World:
         for key in range(14 if self.plan.blind == "frozen index" else 1):
             intent = intent_of(program.Beacon(key=key), "s")
             ask = partial(
-                turns.request,
+                transitions.request,
                 token="",
                 route=route,
                 intent=intent,
@@ -372,7 +374,7 @@ class World:
             )
             while not isinstance(claim := self.apply(intent.subject.effect_id, ask), Claim):
                 # It is held, or probed for first, like any other.
-                if self.plan.restore or self.plan.inherited or self.plan.confusion == "void":
+                if self.plan.restore or self.plan.after_cutover or self.plan.confusion == "void":
                     self._verified()
                     return
                 await asyncio.sleep(1)
@@ -421,8 +423,8 @@ class World:
         self.background(self._reconcile())
         if self.plan.second_life:
             self._live_once()
-        if self.plan.inherited:
-            self._inherit()
+        if self.plan.after_cutover:
+            self._note_cutover()
         if self.plan.confusion == "another's":
             self._stranger()
         if self.plan.witness == "early" and not self.plan.blind:
@@ -461,7 +463,7 @@ class World:
     def run(self):
         with (
             patch("uuid.uuid4", lambda: UUID(int=next(self.names) << 96)),
-            patch.object(marks, "STORED", 2),
+            patch.object(watermarks, "STORED", 2),
             patch.object(supervisor, "time", SimpleNamespace(time=self.clock)),
             self.transfers.imitated(),
             closing(self),

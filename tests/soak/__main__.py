@@ -14,7 +14,6 @@ from random import Random
 
 from temporalio.client import Client
 
-from onceward.activities.dispatch import start_accepted
 from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
 from onceward.contrast import worker
@@ -27,6 +26,7 @@ from onceward.ledger import Ledger, controls, history
 from onceward.local.postgres import Postgres
 from onceward.local.temporal import dev_server
 from onceward.testing.proxy import Action
+from onceward.worker.workflow_calls import start_accepted
 from tests.soak.faults import LossyProxy, outages, torment
 from tests.soak.routes import Bounded, Keyed, routes
 

@@ -10,11 +10,11 @@ from onceward import Ambiguous, Destination, Indeterminate, Match, Ok, Rejected
 from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
 from onceward.core.model.callers import Caller
-from onceward.core.model.controls import Order, Target
+from onceward.core.model.controls import ControlKind, Target
 from onceward.core.model.effects import intent_of
-from onceward.core.protocol import actions
-from onceward.core.protocol.actions import Detail
-from onceward.destinations.base import sighting_of
+from onceward.core.protocol import operator_actions
+from onceward.core.protocol.operator_actions import Detail
+from onceward.destinations.base import probe_result_of
 from onceward.ledger import Ledger, controls
 from onceward.ledger.database import SQLite, copy_sqlite
 from tests.support.pad import ANA, Refund
@@ -45,7 +45,7 @@ class Till(Destination):
     async def probe(self, outbound):
         if outbound.reference in self.failing:
             return Indeterminate("HTTP 429")
-        return sighting_of([each for each in self.made if each.reference == outbound.reference])
+        return probe_result_of([each for each in self.made if each.reference == outbound.reference])
 
     def reject_next(self):
         self.answers.append(Rejected)
@@ -73,7 +73,7 @@ class Counter:
         seen = (await self.record()).version
         return await self.ledger.apply(
             self.effect_id,
-            lambda draft: actions.act(draft, verb, ANA, seen, Detail(corrected=corrected)),
+            lambda tx: operator_actions.act(tx, verb, ANA, seen, Detail(corrected=corrected)),
         )
 
     async def run(self, caller=None):
@@ -106,11 +106,11 @@ class Counter:
 
     def restore(self):
         self.put_back()
-        controls.place(self.database, Order.RESTORE, Target.ALL, "", ANA)
+        controls.place(self.database, ControlKind.RESTORE, Target.ALL, "", ANA)
 
     def end_restore(self):
         self.now += 1
-        assert controls.lift(self.database, Order.RESTORE, Target.ALL, "", ANA)
+        assert controls.lift(self.database, ControlKind.RESTORE, Target.ALL, "", ANA)
 
 
 @asynccontextmanager

@@ -8,10 +8,10 @@ from onceward.core.model.declaration import declare
 from onceward.core.model.effects import Effect, Identity, Route, Wording, intent_of, type_of
 from onceward.core.model.fold import fold
 from onceward.core.model.record import Record
-from onceward.core.protocol import evidence, turns
-from onceward.core.protocol.draft import Draft, Standing
-from onceward.core.protocol.moves import Claim, Probe
-from onceward.core.protocol.sight import Look
+from onceward.core.protocol import evidence, transitions
+from onceward.core.protocol.next_actions import Claim, Probe
+from onceward.core.protocol.sight_checks import SightCheck
+from onceward.core.protocol.transaction import SharedState, Transaction
 
 ANA = Signature("ana", "checked")
 
@@ -29,32 +29,32 @@ class Pad:
         self.record = Record.blank(self.intent().subject.effect_id)
         self.entries, self.payloads, self.orders = [], {}, {}
 
-    def order(self, order, target, name=""):
+    def control(self, control, target, name=""):
         self.orders.setdefault((target, name), []).append(
-            Control(order, target, name, ANA, self.now)
+            Control(control, target, name, ANA, self.now)
         )
 
     def intent(self, **fields):
         return intent_of(self.model(order_id="9410", **fields), "acme")
 
     def apply(self, change, *args, **kwargs):
-        draft = Draft(self.record, self.now, Standing(self.orders), self.payloads)
-        result = change(draft, *args, **kwargs)
-        self.entries += draft.entries
-        self.payloads |= draft.payloads
+        tx = Transaction(self.record, self.now, SharedState(self.orders), self.payloads)
+        result = change(tx, *args, **kwargs)
+        self.entries += tx.entries
+        self.payloads |= tx.payloads
         assert fold(self.record.effect_id, self.entries) == self.record
         return result
 
     def ask(self, caller=None, *, retried=False, **fields):
         caller, token = caller or Caller("first"), f"t{self.record.version}"
         intent = self.intent(**fields)
-        return self.apply(turns.request, token, self.route, intent, caller, retried)
+        return self.apply(transitions.request, token, self.route, intent, caller, retried)
 
     def answer(self, claim, answer):
         return self.apply(evidence.record_answer, self.route, claim, answer)
 
     def sight(self, probe, sighting):
-        look = None if probe.check_since is None else Look(self.now, self.now, self.now)
+        look = None if probe.check_since is None else SightCheck(self.now, self.now, self.now)
         self.apply(evidence.record_probe, self.route, probe, sighting, look)
 
     def run(self, sighting=None, *, within=3600):

@@ -13,7 +13,7 @@ from temporalio.worker import Worker
 from onceward import Onceward, Receipt, perform
 from onceward.contrast.reference import Profile
 from onceward.contrast.shop import SCOPE, Order, shop
-from onceward.ledger import agenda
+from onceward.ledger import due_work, job_runs
 from onceward.testing.proxy import Action, Fault
 from onceward.worker.schedule import schedule_id
 from tests.support.flows import Place, order
@@ -39,8 +39,8 @@ async def interval(client, queue):
 async def test_an_idle_queue_starts_nothing_and_gets_a_schedule_only_once_used(
     temporal_address, sqlite_url, reference, monkeypatch
 ):
-    looks, due = [], agenda.anything_due
-    monkeypatch.setattr(agenda, "anything_due", lambda *given: looks.append(1) or due(*given))
+    looks, due = [], due_work.anything_due
+    monkeypatch.setattr(due_work, "anything_due", lambda *given: looks.append(1) or due(*given))
     routes = {Order: shop(reference.url, Profile.C2)}
     async with site(temporal_address, sqlite_url, routes, reconcile=0.2) as user:
         await eventually(lambda: len(looks) > 10)
@@ -51,7 +51,7 @@ async def test_an_idle_queue_starts_nothing_and_gets_a_schedule_only_once_used(
         await eventually(lambda: len(looks) > 15)
         with pytest.raises(RPCError, match="not found"):
             await user.client.get_workflow_handle(schedule_id(user.queue)).describe()
-        assert agenda.RECONCILER in await user.plugin.engine.ledger.read(agenda.marks)
+        assert job_runs.RECONCILER in await user.plugin.engine.ledger.read(job_runs.last_runs)
 
 
 async def test_a_released_schedule_is_brought_into_line(temporal_address, sqlite_url):

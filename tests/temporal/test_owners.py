@@ -9,15 +9,15 @@ from temporalio.api.workflowservice.v1 import PauseWorkflowExecutionRequest
 from temporalio.client import Client
 
 from onceward import Effect, Identity, effect_id, try_perform
-from onceward.activities import dispatch
 from onceward.core.model.callers import Caller, Signature
-from onceward.core.model.controls import Order, Target
+from onceward.core.model.controls import ControlKind, Target
 from onceward.core.model.effects import intent_of
-from onceward.core.protocol.actions import Verb
+from onceward.core.protocol.operator_actions import Verb
 from onceward.local.processes import Child, free_port
 from onceward.local.programs import program
 from onceward.operations.operator import Operator
 from onceward.testing import MemoryDestination
+from onceward.worker import workflow_calls
 from tests.support.site import site
 from tests.support.waiting import eventually
 
@@ -67,11 +67,11 @@ async def test_an_approval_sends_what_its_caller_gave_up_on(scene):
 
 async def test_a_terminated_workflows_effect_is_listed_and_can_be_sent(scene):
     user, memory, operator = scene
-    await operator.place(Order.PAUSE, Target.ALL, "", ANA)
+    await operator.place(ControlKind.PAUSE, Target.ALL, "", ANA)
     handle = await user.start(Pay, False, 600)
     await needing(operator, Tip(key="1"), None)
     await handle.terminate()
-    await operator.lift(Order.PAUSE, Target.ALL, "", ANA)
+    await operator.lift(ControlKind.PAUSE, Target.ALL, "", ANA)
     record = await needing(operator, Tip(key="1"), "unowned")
     assert memory.effects == []
     await operator.act(Verb.APPROVE, record.effect_id, ANA, record.version)
@@ -80,11 +80,11 @@ async def test_a_terminated_workflows_effect_is_listed_and_can_be_sent(scene):
 
 async def test_a_caller_outside_any_workflow_is_not_waited_for(scene):
     user, memory, operator = scene
-    await operator.place(Order.PAUSE, Target.ALL, "", ANA)
+    await operator.place(ControlKind.PAUSE, Target.ALL, "", ANA)
     standalone = Caller("run.1", activity="tip")
     await user.plugin.engine.perform(intent_of(Tip(key="1"), "s"), standalone)
     await needing(operator, Tip(key="1"), "unowned")
-    await operator.lift(Order.PAUSE, Target.ALL, "", ANA)
+    await operator.lift(ControlKind.PAUSE, Target.ALL, "", ANA)
     await user.plugin.engine.perform(intent_of(Tip(key="1"), "s"), standalone, retried=True)
     assert memory.effects == [Tip(key="1")]
 
@@ -104,4 +104,4 @@ async def test_a_paused_workflow_is_not_gone(tmp_path):
                 namespace="default", workflow_id="paused", identity="ana", request_id="1"
             )
         )
-        assert await dispatch.gone(client, ["paused", "ended", "never"]) == {"ended", "never"}
+        assert await workflow_calls.gone(client, ["paused", "ended", "never"]) == {"ended", "never"}

@@ -29,7 +29,7 @@ async def test_an_abandoned_effect_is_probed_and_never_sent(
         async def watched():
             record = (await user.history()).record
             found = record.findings and record.findings[0]
-            return found and (record.proof or record.round.probes.latest > found.at) and found
+            return found and (record.proof or record.generation.probes.latest > found.at) and found
 
         assert (await eventually(watched)).kind == finding
     assert (len(proxy.sends()), len(await reference.committed())) == (2, 1 + effects)

@@ -5,9 +5,9 @@ import time
 
 from onceward.core.errors import ActionRefused, WorkflowGone
 from onceward.core.model.callers import Signature
-from onceward.core.model.controls import Order, Target
+from onceward.core.model.controls import ControlKind, Target
 from onceward.core.model.states import OPEN, Attention, Hold
-from onceward.core.protocol.actions import Verb, legal
+from onceward.core.protocol.operator_actions import Verb, legal
 from onceward.guarded.decorator import spec_of
 from onceward.ledger import search
 from tests.transfers import plans
@@ -78,7 +78,7 @@ class OnCall:
     async def pause(self, plan):
         """Pause one step before it is asked for. Returns its effect's id."""
         intent = spec_of(EXAMPLE[plan.paused]).intent(None, {"transfer": plan.transfer})
-        await self._operator.place(Order.PAUSE, Target.EFFECT, intent.subject.effect_id, BY)
+        await self._operator.place(ControlKind.PAUSE, Target.EFFECT, intent.subject.effect_id, BY)
         return intent.subject.effect_id
 
     async def resume_later(self, effect_id, ended):
@@ -96,7 +96,7 @@ class OnCall:
                 self._script.tally[plans.PAUSED] += 1
             else:
                 self.surprises.add(f"the pause of {effect_id} did not keep its workflow waiting")
-        await self._operator.lift(Order.PAUSE, Target.EFFECT, effect_id, BY)
+        await self._operator.lift(ControlKind.PAUSE, Target.EFFECT, effect_id, BY)
 
 
 def _name(record):

@@ -20,7 +20,6 @@ from temporalio.client import Client, WorkflowExecutionStatus
 from temporalio.worker import Worker
 
 from onceward import Authority, Onceward, effect_id, execute_effect
-from onceward.activities.dispatch import start_accepted
 from onceward.agents import (
     AgentWorkflow,
     Decision,
@@ -33,14 +32,15 @@ from onceward.agents import (
 from onceward.contrast.reference import ReferenceProcess
 from onceward.core.messages import Ticket
 from onceward.core.model.callers import Caller, Signature
-from onceward.core.model.controls import Order, Target
+from onceward.core.model.controls import ControlKind, Target
 from onceward.core.model.effects import intent_of
-from onceward.core.protocol.actions import Verb
+from onceward.core.protocol.operator_actions import Verb
 from onceward.ledger import search
 from onceward.local.postgres import Postgres
 from onceward.local.temporal import dev_server
 from onceward.operations.operator import Operator
 from onceward.testing.proxy import Action, Fault, FaultProxy
+from onceward.worker.workflow_calls import start_accepted
 from tests.support.waiting import eventually
 from tests.upgrade.declared import (
     SCOPE,
@@ -58,7 +58,7 @@ from tests.upgrade.declared import (
 ANA = Signature("ana", "checked the provider's dashboard")
 QUEUE = "recording"
 GRANT = Authority("support-desk", datetime(2100, 1, 1, tzinfo=UTC))
-PAUSE_ALL = (Order.PAUSE, Target.ALL, "", ANA)
+PAUSE_ALL = (ControlKind.PAUSE, Target.ALL, "", ANA)
 RECONCILE = "onceward.Reconcile"
 
 
@@ -242,9 +242,9 @@ async def fill(recorder):
     await recorder.find_a_copy("duplicated")
 
     paused = Refund(order_id="paused")
-    await operator.place(Order.PAUSE, Target.EFFECT, effect_id(paused, scope=SCOPE), ANA)
+    await operator.place(ControlKind.PAUSE, Target.EFFECT, effect_id(paused, scope=SCOPE), ANA)
     await story(paused)
-    await operator.place(Order.BLOCK, Target.SCOPE, "acme/blocked", ANA)
+    await operator.place(ControlKind.BLOCK, Target.SCOPE, "acme/blocked", ANA)
     await story(Refund(order_id="denied"), scope="acme/blocked")
 
     # Last, so that the dump is taken while this send is in flight.
@@ -255,7 +255,7 @@ async def fill(recorder):
 async def fill_restored(recorder):
     """A restore bears on every effect in a ledger, so its holds get a ledger of their own."""
     await recorder.story(Refund(order_id="committed"))
-    await recorder.operator.place(Order.RESTORE, Target.ALL, "", ANA)
+    await recorder.operator.place(ControlKind.RESTORE, Target.ALL, "", ANA)
     await recorder.story(Refund(order_id="restore"))
     await recorder.story(Refund(order_id="cancelled"), None, Verb.CANCEL)
     for name in ("release", "released"):

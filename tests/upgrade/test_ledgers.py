@@ -19,10 +19,10 @@ from onceward.core.model.callers import Caller, Signature
 from onceward.core.model.effects import intent_of
 from onceward.core.model.lookalikes import Alias
 from onceward.core.model.states import State
-from onceward.core.protocol.actions import Verb
+from onceward.core.protocol.operator_actions import Verb
 from onceward.ledger import Ledger, facts, history, schema, search
-from onceward.ledger.lookalikes import note_names
 from onceward.ledger.migrations.versions import r0004_lookalikes
+from onceward.ledger.renames import note_names
 from onceward.operations.operator import Operator
 from onceward.worker import pruning
 from tests.support import pad

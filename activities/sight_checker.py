@@ -7,25 +7,25 @@ from itertools import product
 from onceward.activities import calls
 from onceward.activities.routes import Routes
 from onceward.core.model.answers import Absent, Present
-from onceward.core.protocol import sight
-from onceward.core.protocol.sight import Look
+from onceward.core.protocol import sight_checks
+from onceward.core.protocol.sight_checks import SightCheck
 from onceward.destinations.base import Outbound
 from onceward.ledger import Ledger, witnesses
 from onceward.ledger.history import History
 from onceward.ledger.witnesses import Sample
 
 
-class Sights:
+class SightChecker:
     """One check serves every effect in this process that it is recent enough for."""
 
     def __init__(self, ledger: Ledger, routes: Routes) -> None:
         self._ledger, self._routes = ledger, routes
-        self._latest: dict[str, Look] = {}
-        self._turns = defaultdict[str, asyncio.Lock](asyncio.Lock)
+        self._latest: dict[str, SightCheck] = {}
+        self._locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
 
-    async def look(self, destination: str, account: str, now: float, since: float) -> Look:
+    async def check(self, destination: str, account: str, now: float, since: float) -> SightCheck:
         where = witnesses.place(destination, account)
-        async with self._turns[where]:
+        async with self._locks[where]:
             if where not in self._latest or self._latest[where].began < since:
                 self._latest[where] = await self._check(destination, account, now)
             return self._latest[where]
@@ -40,8 +40,10 @@ class Sights:
         async def at(places: list[str]) -> list[History]:
             return [
                 it
-                for where, age in product(places, sight.ages(declared))
-                for it in await read(witnesses.newest, where, types, now - age, sight.WITNESSES)
+                for where, age in product(places, sight_checks.ages(declared))
+                for it in await read(
+                    witnesses.newest, where, types, now - age, sight_checks.WITNESSES
+                )
                 if belongs(it.record.subject.scope)
             ]
 
@@ -49,7 +51,7 @@ class Sights:
         own = await at([witnesses.place(name, account)])
         return own or await at(await read(witnesses.regrouped, name, belongs))
 
-    async def _check(self, name: str, account: str, now: float) -> Look:
+    async def _check(self, name: str, account: str, now: float) -> SightCheck:
         destination, clock = self._routes.destinations[name], asyncio.get_running_loop().time
         known = {
             it.record.effect_id: (
@@ -73,9 +75,9 @@ class Sights:
             outbound = Outbound(
                 each.subject, each.stamp, model, each.payload, deadline, each.sent_at, clock
             )
-            if isinstance(sighting := await calls.probe(destination, [outbound]), Present):
-                return Look(now, max([*times, each.sent_at]), each.sent_at, overdue=overdue)
-            if isinstance(sighting, Absent):
+            if isinstance(probe_result := await calls.probe(destination, [outbound]), Present):
+                return SightCheck(now, max([*times, each.sent_at]), each.sent_at, overdue=overdue)
+            if isinstance(probe_result, Absent):
                 answered = True
                 overdue |= each is not sample and each.sent_at + shown_within <= now
-        return Look(now, max(times, default=None), None, answered, overdue)
+        return SightCheck(now, max(times, default=None), None, answered, overdue)

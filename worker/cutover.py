@@ -9,9 +9,9 @@ from temporalio.api.workflowservice.v1 import GetWorkflowExecutionHistoryReverse
 from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode
 
-from onceward.activities.dispatch import RPC_TIMEOUT
 from onceward.core.errors import SendsHeld
 from onceward.core.messages import Origin
+from onceward.worker.workflow_calls import RPC_TIMEOUT
 
 _FIRST_TASK = 3
 """The id of the event that starts a workflow's first task, if nothing came before it."""

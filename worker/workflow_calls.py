@@ -19,12 +19,12 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from onceward.core import messages
 from onceward.core.messages import Resume, Ticket, pack
-from onceward.ledger import Ledger, agenda
+from onceward.ledger import Ledger, waiters
 
 log = logging.getLogger("onceward.dispatch")
 
 RPC_TIMEOUT = timedelta(seconds=5)
-_LANES = 16
+_AT_ONCE = 16
 REFUSED = (RPCStatusCode.UNIMPLEMENTED, RPCStatusCode.PERMISSION_DENIED)
 """The server lacks the feature, or does not let us use it."""
 ACCEPTED = "-accepted"
@@ -44,7 +44,7 @@ async def start_accepted(
         task_queue=task_queue,
         rpc_timeout=RPC_TIMEOUT,
     )
-    await ledger.run(agenda.enlist, [each.effect_id for each in tickets], workflow_id, False)
+    await ledger.run(waiters.add_waiter, [each.effect_id for each in tickets], workflow_id, False)
 
 
 async def describe(client: Client, workflow_id: str) -> DescribeWorkflowExecutionResponse:
@@ -90,7 +90,7 @@ async def wake(client: Client, ledger: Ledger, workflow_ids: Iterable[str]) -> N
 
     ended = list(await _failing(workflow_ids, signal, errors))
     for start in range(0, len(ended), 1000):
-        await ledger.run(agenda.dismiss, ended[start : start + 1000])
+        await ledger.run(waiters.remove_waiters, ended[start : start + 1000])
     if errors:
         raise errors[0]
 
@@ -106,7 +106,7 @@ async def _failing(
     """
     pending, failed = sorted(workflow_ids), set()
 
-    async def lane() -> None:
+    async def call_each() -> None:
         while pending:
             workflow_id = pending.pop()
             try:
@@ -118,12 +118,12 @@ async def _failing(
                         pending.clear()
                         raise
                     errors.append(error)
-                    if len(errors) > _LANES:  # It is Temporal that is failing.
+                    if len(errors) > _AT_ONCE:  # It is Temporal that is failing.
                         pending.clear()
                     continue
             failed.add(workflow_id)
 
-    await asyncio.gather(*(lane() for _ in range(min(len(pending), _LANES))))
+    await asyncio.gather(*(call_each() for _ in range(min(len(pending), _AT_ONCE))))
     return failed
 
 

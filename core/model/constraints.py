@@ -24,7 +24,7 @@ _BLANK = re.compile(
 
 
 @dataclass(frozen=True)
-class Fence:
+class Constraint:
     choices: list[Any] | None = None
     pattern: str | None = None
     minimum: str | None = None
@@ -38,7 +38,7 @@ class Fence:
         return hash(self.pattern)
 
     @classmethod
-    def of(cls, schema: Mapping[str, Any], definitions: Mapping[str, Any]) -> "Fence":
+    def of(cls, schema: Mapping[str, Any], definitions: Mapping[str, Any]) -> "Constraint":
         """What a JSON schema demands, unless it offers a choice of kinds."""
         options = [it for it in schema.get("anyOf", ()) if it.get("type") != "null"]
         if [it.get("type") for it in options] == ["number", "string"]:  # A decimal.

@@ -16,7 +16,9 @@ class Made(Struct, frozen=True, array_like=True, omit_defaults=True, forbid_unkn
     failed: tuple[str | None, ...] = ()
 
 
-class Stub(Struct, frozen=True, array_like=True, omit_defaults=True, forbid_unknown_fields=True):
+class Tombstone(
+    Struct, frozen=True, array_like=True, omit_defaults=True, forbid_unknown_fields=True
+):
     identity: dict[str, str]
     material: dict[str, str] | None
     version: int

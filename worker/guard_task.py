@@ -19,9 +19,9 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory, Ca
 from onceward.activities.waiting import retry_delay
 from onceward.core import messages
 from onceward.core.messages import Origin, Purpose, Rerun
-from onceward.core.model.outcome import summary
+from onceward.core.model.outcomes import summary
 from onceward.core.model.states import OutcomeKind
-from onceward.core.protocol.moves import Told
+from onceward.core.protocol.next_actions import Result
 from onceward.guarded.decorator import RUNNER, Runner, spec_of
 from onceward.guarded.destination import non_retryable, type_name
 from onceward.workflows.errors import EffectError
@@ -34,7 +34,7 @@ class Task:
     rerun: Rerun | None = None
     name: str | None = None
     origin: Origin = dataclasses.field(default_factory=Origin)
-    told: Told | None = None
+    result: Result | None = None
     """Where the guard left the effect."""
     error: Exception | None = None
     """What the function raised in this attempt."""
@@ -54,8 +54,8 @@ class Task:
         After a refusal it would know only the exception's name. A local activity that waited by its
         retries would fill the history, and its workflow's interceptor is sure to be there.
         """
-        info, told = activity.info(), self.told
-        refused = told and told.outcome.kind.final and raised is self.error
+        info, result = activity.info(), self.result
+        refused = result and result.outcome.kind.final and raised is self.error
         local_wait = direct and info.is_local and isinstance(raised, EffectError)
         last = info.retry_policy and info.retry_policy.maximum_attempts == info.attempt
         if not (refused or local_wait) or last or non_retryable(raised, info.retry_policy):
@@ -69,16 +69,16 @@ class Task:
 
     def rerun_failure(self, raised: Exception) -> Exception:
         """It follows the guard, whatever the code around that has made of its exception."""
-        if (told := self.told) is None:
+        if (result := self.result) is None:
             return raised
-        if told.outcome.receipt:
+        if result.outcome.receipt:
             stuck = ApplicationError(
                 "The effect happened, so this activity may not fail, but its own code raised",
-                next_retry_delay=retry_delay([told], math.inf),
+                next_retry_delay=retry_delay([result], math.inf),
             )
             stuck.__cause__ = raised
             return stuck
-        if told.outcome.kind.final:
+        if result.outcome.kind.final:
             ended = ApplicationError(
                 "The effect is settled",
                 self.error is not None,
@@ -88,16 +88,16 @@ class Task:
             )
             ended.__cause__ = raised
             return ended
-        unknown = told.outcome.kind is OutcomeKind.UNKNOWN
+        unknown = result.outcome.kind is OutcomeKind.UNKNOWN
         left = self.time_left
         waiting = ApplicationError(
-            summary(told.outcome),
-            told.outcome.effect_id,
-            told.outcome.message,
+            summary(result.outcome),
+            result.outcome.effect_id,
+            result.outcome.message,
             type="EffectUnknown" if unknown else "EffectPending",
             # The workflow keeps the function's exception, in case it turns out to be the last.
             non_retryable=bool(self.error) or self.purpose is Purpose.LEAVE,
-            next_retry_delay=retry_delay([told], left if left > 0 else math.inf),
+            next_retry_delay=retry_delay([result], left if left > 0 else math.inf),
             category=ApplicationErrorCategory.BENIGN,
         )
         waiting.__cause__ = self.error
@@ -129,7 +129,7 @@ def rerun_of(guarded: Any) -> Callable[..., Any]:
     return activity.defn(name=name, no_thread_cancel_exception=True)(again)
 
 
-class Inbound(worker.ActivityInboundInterceptor):
+class GuardedActivityInterceptor(worker.ActivityInboundInterceptor):
     def __init__(self, next: worker.ActivityInboundInterceptor, runner: Runner) -> None:
         super().__init__(next)
         self._runner, self._task = runner, Task()

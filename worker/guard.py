@@ -18,7 +18,7 @@ from temporalio.exceptions import ApplicationError, CancelledError
 
 from onceward.activities import calls
 from onceward.activities.engine import Engine
-from onceward.activities.waiting import enlist, ledger_outage, short_pauses, wait
+from onceward.activities.waiting import add_waiter, ledger_outage, short_pauses, wait
 from onceward.core import messages
 from onceward.core.errors import ConfigError, InvalidEffect, LedgerUnavailable
 from onceward.core.messages import Purpose
@@ -26,27 +26,27 @@ from onceward.core.model.callers import Caller
 from onceward.core.model.effects import Route
 from onceward.core.model.identity import clean_name
 from onceward.core.model.lookalikes import Alias
-from onceward.core.model.outcome import Receipt, lacks_result, summary
+from onceward.core.model.outcomes import Receipt, lacks_result, summary
 from onceward.core.model.states import OutcomeKind, State
 from onceward.core.protocol import withdrawal
-from onceward.core.protocol.moves import Told
+from onceward.core.protocol.next_actions import Result
 from onceward.core.values import MAX_NAME, MAX_PAYLOAD_BYTES, brief
 from onceward.destinations.base import Outbound
 from onceward.destinations.function import id_of
-from onceward.guarded import cutover
 from onceward.guarded.decorator import Once, spec_of
-from onceward.guarded.destination import CALL, Call, Guarded, non_retryable
+from onceward.guarded.destination import CALL, Call, GuardedFunction, non_retryable
 from onceward.guarded.signature import Arguments, takes_self
-from onceward.guarded.tasks import TASK, Inbound, Task, name_of
 from onceward.guarded.threads import ThisThread
 from onceward.ledger import facts, recount, schema
+from onceward.worker import cutover
+from onceward.worker.guard_task import TASK, GuardedActivityInterceptor, Task, name_of
 from onceward.workflows.errors import error_of
 
 
 class Guard(worker.Interceptor):
     def __init__(self, engine: Engine) -> None:
         self._engine, self._converter = engine, DataConverter.default
-        self._guarded: dict[str, Guarded] = {}
+        self._guarded: dict[str, GuardedFunction] = {}
         self._known_since: dict[str, float] = {}
         self.activities: dict[tuple[str, str], Once] = {}
         """By task queue and name."""
@@ -92,7 +92,7 @@ class Guard(worker.Interceptor):
         self, next: worker.ActivityInboundInterceptor
     ) -> worker.ActivityInboundInterceptor:
         self._loop, self._home = asyncio.get_running_loop(), threading.current_thread()
-        return Inbound(next, self)
+        return GuardedActivityInterceptor(next, self)
 
     async def run(self, spec: Once, owner: object, arguments: Arguments) -> Any:
         attempt = self._attempt(spec, owner, arguments, None)
@@ -106,16 +106,16 @@ class Guard(worker.Interceptor):
         here = ThisThread()
         return here.serve(self._attempt(spec, owner, arguments, here), self._loop)
 
-    def _route(self, spec: Once, owner: object) -> Guarded:
+    def _route(self, spec: Once, owner: object) -> GuardedFunction:
         if (known := self._guarded.get(spec.name)) is None:
-            known = Guarded(spec, owner, self._converter.payload_converter)
+            known = GuardedFunction(spec, owner, self._converter.payload_converter)
             self._engine.routes.add(spec.shape.model, known)
             self._guarded[spec.name] = known
         elif known.spec is not spec:
             raise ConfigError(f"two activities are guarded as {spec.name}")
         return known
 
-    async def _register(self, guarded: Guarded) -> float:
+    async def _register(self, guarded: GuardedFunction) -> float:
         if (name := guarded.name) not in self._known_since:
             ledger, results = self._engine.ledger, guarded.results
             await ledger.run(schema.register, [self._engine.routes[name].effect_type])
@@ -141,40 +141,40 @@ class Guard(worker.Interceptor):
         call = Call(intent, caller, owner, arguments, threads, info.retry_policy)
         token = CALL.set(call)
         try:
-            told = await self._settle(guarded, call, task)
+            result = await self._settle(guarded, call, task)
             # Whatever changed before this workflow was enlisted sent it no signal.
-            over = told.outcome.kind.final or call.error or task.purpose is Purpose.LEAVE
+            over = result.outcome.kind.final or call.error or task.purpose is Purpose.LEAVE
             waits = task.rerun and not over
-            if waits and await enlist(self._engine.ledger, [intent.subject.effect_id]):
-                told = await self._settle(guarded, call, task)
+            if waits and await add_waiter(self._engine.ledger, [intent.subject.effect_id]):
+                result = await self._settle(guarded, call, task)
         except asyncio.CancelledError:
             if not call.returned:  # A workflow that waits for the cancel must hear of it.
                 raise
             return call.returned[0]
         finally:
             CALL.reset(token)
-        task.told, task.error = told, call.error
+        task.result, task.error = result, call.error
         if call.returned:
             return call.returned[0]
-        raise _failure(told, call.error)
+        raise _failure(result, call.error)
 
-    async def _settle(self, guarded: Guarded, call: Call, task: Task) -> Told:
+    async def _settle(self, guarded: GuardedFunction, call: Call, task: Task) -> Result:
         """Take the effect as far as it can go now. If it is done, its result is in the call."""
         try:
             await self._engine.serve(activity.info().task_queue)
             if task.purpose is not Purpose.RETRY:
                 older = await self._began_before(await self._register(guarded), task)
-                told = await self._engine.give_up(call.intent, call.caller, inherited=older)
+                result = await self._engine.give_up(call.intent, call.caller, after_cutover=older)
             if not (leaving := task.purpose is Purpose.LEAVE):
-                told = await self._perform(guarded, call, task)
-            if (receipt := told.outcome.receipt) and not call.returned:
+                result = await self._perform(guarded, call, task)
+            if (receipt := result.outcome.receipt) and not call.returned:
                 call.returned += [] if leaving else await self._result(guarded, call, receipt)
-                return told if call.returned else Told(lacks_result(told.outcome))
+                return result if call.returned else Result(lacks_result(result.outcome))
         except LedgerUnavailable as error:
             return ledger_outage(call.intent.subject.effect_id, error)
-        return told
+        return result
 
-    async def _perform(self, guarded: Guarded, call: Call, task: Task) -> Told:
+    async def _perform(self, guarded: GuardedFunction, call: Call, task: Task) -> Result:
         info, clock, spec = activity.info(), asyncio.get_running_loop().time, guarded.spec
         retried, known_since = info.attempt > 1, await self._register(guarded)
         allowed = (call.policy and call.policy.maximum_attempts) or math.inf
@@ -183,7 +183,7 @@ class Guard(worker.Interceptor):
             call.intent,
             call.caller,
             retried=retried,
-            inherited=await self._began_before(known_since + spec.cutover, task),
+            after_cutover=await self._began_before(known_since + spec.cutover, task),
             attempts=allowed if task.purpose is Purpose.RETRY and task.time_left > 0 else 0,
             route=self._timed(spec, info),
         )
@@ -191,14 +191,14 @@ class Guard(worker.Interceptor):
         patience = min([task.time_left, *(it.total_seconds() / 2 for it in timeouts)])
         sleep = short_pauses(clock() + patience)
 
-        async def pause(told: Told) -> bool:
+        async def pause(result: Result) -> bool:
             # After a send, it is for the activity's own retry policy to allow another.
-            return not call.error and await sleep(told)
+            return not call.error and await sleep(result)
 
-        told = await wait(perform, pause)
-        if _unsent(told) and call.error and non_retryable(call.error, call.policy):
+        latest = await wait(perform, pause)
+        if _unsent(latest) and call.error and non_retryable(call.error, call.policy):
             return await self._engine.give_up(call.intent, call.caller)
-        return told
+        return latest
 
     def _client(self) -> Client:
         return self.clients[activity.info().namespace]()
@@ -217,7 +217,7 @@ class Guard(worker.Interceptor):
             route, declaration=replace(route.declaration, send_timeout=limit.total_seconds())
         )
 
-    async def _result(self, guarded: Guarded, call: Call, receipt: Receipt) -> list[Any]:
+    async def _result(self, guarded: GuardedFunction, call: Call, receipt: Receipt) -> list[Any]:
         """From the ledger, or else from the probe. With neither, a person is asked for it."""
         if not guarded.results.needed:
             return [None]
@@ -246,19 +246,19 @@ class Guard(worker.Interceptor):
         return found[:1]
 
 
-def _unsent(told: Told) -> bool:
-    return told.outcome.kind is OutcomeKind.PENDING and told.outcome.state is State.PERSISTED
+def _unsent(result: Result) -> bool:
+    return result.outcome.kind is OutcomeKind.PENDING and result.outcome.state is State.PERSISTED
 
 
-def _failure(told: Told, error: Exception | None) -> Exception:
+def _failure(result: Result, error: Exception | None) -> Exception:
     """The function's own exception wherever that is the truth, and else ours."""
-    outcome = told.outcome
+    outcome = result.outcome
     failed = outcome.kind is OutcomeKind.FAILED
     # Temporal cancels a sync activity by raising this in its thread.
     cancelled = isinstance(error, CancelledError) and activity.is_cancelled()
-    if error and (failed or cancelled or told.withdrawn or _unsent(told)):
+    if error and (failed or cancelled or result.withdrawn or _unsent(result)):
         return error
-    if outcome.error_type or told.withdrawn:
+    if outcome.error_type or result.withdrawn:
         kind = outcome.error_type or messages.WITHDRAWN
         details = (outcome.effect_id, outcome.message)
         return ApplicationError(summary(outcome), *details, type=kind, non_retryable=True)

@@ -10,12 +10,12 @@ from onceward.core.errors import ActionRefused, InvalidEffect, WorkflowGone
 from onceward.core.model import events, possible_sends
 from onceward.core.model.callers import Signature
 from onceward.core.model.effects import Intent
-from onceward.core.model.holders import maker_of
 from onceward.core.model.identity import Subject
+from onceward.core.model.principals import maker_of
 from onceward.core.model.record import Ending, Nobody, Record, Service, Workflow
 from onceward.core.model.states import APPROVABLE, Attention, FindingKind, Hold, State
 from onceward.core.protocol import gate, objects, restore
-from onceward.core.protocol.draft import Draft
+from onceward.core.protocol.transaction import Transaction
 from onceward.core.rules import rule
 
 
@@ -81,7 +81,7 @@ class Detail(Struct, frozen=True):
     """For a verb that sends: have the service send it if its workflow has gone on."""
 
 
-class Result(StrEnum):
+class ActionResult(StrEnum):
     DONE = "done"
     CANCELLED = "cancelled"
     TOO_LATE = "too_late"
@@ -90,21 +90,22 @@ class Result(StrEnum):
     @property
     def message(self) -> str:
         return {
-            Result.DONE: "Recorded.",
-            Result.CANCELLED: "Cancelled. It did not happen, and it will not be sent.",
-            Result.TOO_LATE: "Too late: it has happened, or may have. It will not be sent again.",
-            Result.NEEDS_RESULT: "Recorded. Its workflow still waits for the activity's result: "
-            "unless a probe finds that, give it with `mark-done --result JSON`.",
+            ActionResult.DONE: "Recorded.",
+            ActionResult.CANCELLED: "Cancelled. It did not happen, and it will not be sent.",
+            ActionResult.TOO_LATE: "Too late: it has happened, or may have. "
+            "It will not be sent again.",
+            ActionResult.NEEDS_RESULT: "Recorded. Its workflow still waits for the activity's "
+            "result: unless a probe finds that, give it with `mark-done --result JSON`.",
         }[self]
 
 
 class Acted(Struct, frozen=True):
-    result: Result
+    result: ActionResult
     record: Record
 
 
 def legal(record: Record) -> list[Verb]:
-    state, hold, end = record.state, record.hold, record.round.end
+    state, hold, end = record.state, record.hold, record.generation.end
     may_resend = state is State.AMBIGUOUS or hold is Hold.RESENDS_SPENT
     has_finding = any(finding.open for finding in record.findings)
     # A cancel would leave it parked and take resend away. `check` still accepts one.
@@ -159,8 +160,10 @@ def check(record: Record, verb: Verb, seen: int | None) -> None:
         raise ActionRefused(f"Can't {verb} this: it is {state}. Possible: {possible}.")
 
 
-def act(draft: Draft, verb: Verb, by: Signature, seen: int | None, detail: Detail) -> Result:
-    record = draft.record
+def act(
+    tx: Transaction, verb: Verb, by: Signature, seen: int | None, detail: Detail
+) -> ActionResult:
+    record = tx.record
     check(record, verb, seen)
     if verb.sends and not detail.detached and gone_on(record):
         raise WorkflowGone(
@@ -169,44 +172,44 @@ def act(draft: Draft, verb: Verb, by: Signature, seen: int | None, detail: Detai
         )
     match verb:
         case Verb.CANCEL:
-            return cancel(draft, record.subject, by)
+            return cancel(tx, record.subject, by)
         case Verb.APPROVE:
             digest = record.binding.digest if record.binding else ""
             _refuse_own(record, by)
             gone = record.owner.caller if isinstance(record.owner, Nobody) else None
-            if gone and (why := gate.refusal(draft, gone)):
+            if gone and (why := gate.refusal(tx, gone)):
                 raise ActionRefused(f"It can't be sent: {why}. Cancel it, or have it asked again.")
-            _hand_over(draft, by)
-            draft.emit(events.Approved(by, record.reference, digest))
+            _hand_over(tx, by)
+            tx.emit(events.Approved(by, record.reference, digest))
         case Verb.PROBE:
-            draft.emit(events.ProbeRequested(by))
+            tx.emit(events.ProbeRequested(by))
         case Verb.MARK_DONE:
-            return _mark_done(draft, by, detail)
+            return _mark_done(tx, by, detail)
         case Verb.ABANDON:
-            draft.emit(events.Abandoned(by))
+            tx.emit(events.Abandoned(by))
         case Verb.RESEND:
-            _hand_over(draft, by)
-            draft.emit(events.ResendAllowed(by))
+            _hand_over(tx, by)
+            tx.emit(events.ResendAllowed(by))
         case Verb.RELEASE if record.hold is Hold.LOOKALIKE:
-            _hand_over(draft, by)
-            draft.emit(events.Distinguished(by))
+            _hand_over(tx, by)
+            tx.emit(events.MarkedDistinct(by))
         case Verb.RELEASE:
-            _hand_over(draft, by)
+            _hand_over(tx, by)
             if record.hold is Hold.BLIND and record.attempts_in_doubt:
-                draft.emit(events.ResendAllowed(by))
-            draft.emit(events.Released(by))
+                tx.emit(events.ResendAllowed(by))
+            tx.emit(events.Released(by))
         case Verb.REVERSE:
-            draft.emit(events.Reversed(by))
+            tx.emit(events.Reversed(by))
         case Verb.REOPEN:
-            _reopen(draft, by, detail.corrected)
+            _reopen(tx, by, detail.corrected)
         case Verb.ACCEPT | Verb.COMPENSATE:
             for number in findings_named(record, detail.finding):
-                draft.emit(events.Resolved(by, number, detail.compensation))
+                tx.emit(events.Resolved(by, number, detail.compensation))
         case Verb.ERASE:
-            draft.emit(events.Erased(by))
+            tx.emit(events.Erased(by))
         case _:
             assert_never(verb)
-    return Result.DONE
+    return ActionResult.DONE
 
 
 @rule("nothing is sent for a workflow that has gone on")
@@ -215,21 +218,21 @@ def gone_on(record: Record) -> bool:
     return record.workflow is not None and not isinstance(record.owner, Workflow | Service)
 
 
-def _mark_done(draft: Draft, by: Signature, detail: Detail) -> Result:
-    record, waiter = draft.record, draft.record.waiter
+def _mark_done(tx: Transaction, by: Signature, detail: Detail) -> ActionResult:
+    record, waiter = tx.record, tx.record.waiter
     if record.proof and detail.result is None:
         raise ActionRefused("It is done already, and lacks only its result. Give that.")
     named = detail.destination_id
-    if named and (other := objects.holder(draft, record.subject, record.destination, named)):
+    if named and (other := objects.claimant(tx, record.subject, record.destination, named)):
         raise objects.ObjectTaken(named, other.subject)
     digest = None
     if detail.result is not None:  # Not `keep`, which stores nothing for an erased effect.
-        draft.payloads[digest := values.digest(detail.result)] = detail.result
-    draft.emit(events.MarkedDone(by, detail.destination_id, digest))
+        tx.payloads[digest := values.digest(detail.result)] = detail.result
+    tx.emit(events.MarkedDone(by, detail.destination_id, digest))
     if waiter and detail.needs_result and not digest:
-        draft.emit(events.ResultAwaited(waiter))
-        return Result.NEEDS_RESULT
-    return Result.DONE
+        tx.emit(events.ResultAwaited(waiter))
+        return ActionResult.NEEDS_RESULT
+    return ActionResult.DONE
 
 
 def _refuse_own(record: Record, by: Signature) -> None:
@@ -238,30 +241,30 @@ def _refuse_own(record: Record, by: Signature) -> None:
 
 
 @rule("a cancel holds, and says when it came too late")
-def cancel(draft: Draft, subject: Subject, by: Signature) -> Result:
+def cancel(tx: Transaction, subject: Subject, by: Signature) -> ActionResult:
     """Always recorded, even for an identity that no request has named yet."""
-    record = draft.record
-    draft.name(subject, "")
+    record = tx.record
+    tx.name(subject, "")
     # A restored ledger may have forgotten a send, so it can't vouch that there was none.
-    draft.emit(events.Cancelled(by, unverified=bool(restore.cover(draft))))
+    tx.emit(events.Cancelled(by, unverified=bool(restore.recovery_check(tx))))
     too_late = record.proof or possible_sends.in_record(record)
-    return Result.TOO_LATE if too_late else Result.CANCELLED
+    return ActionResult.TOO_LATE if too_late else ActionResult.CANCELLED
 
 
 @rule("what an operator lets go is sent by the service")
-def _hand_over(draft: Draft, by: Signature) -> None:
+def _hand_over(tx: Transaction, by: Signature) -> None:
     """Its workflow may be gone, or about to go. The request keeps its authority and its credit.
 
     A guarded activity sends for itself, so that nothing is sent if its workflow goes on first.
     """
-    record, owner = draft.record, draft.record.owner
+    record, owner = tx.record, tx.record.owner
     if owner is None or isinstance(owner, Service):
         return
     caller = owner.caller or record.sender
     if caller and caller.activity:  # Its own request may be withdrawn.
         caller = by.asking(f"detached-{record.version}")
     if caller and (gone_on(record) or not record.workflow):
-        draft.emit(events.Accepted(caller))
+        tx.emit(events.Accepted(caller))
 
 
 def findings_named(record: Record, number: int | None) -> list[int]:
@@ -271,24 +274,24 @@ def findings_named(record: Record, number: int | None) -> list[int]:
     return numbers
 
 
-def next_reference(draft: Draft, by: Signature) -> None:
-    draft.emit(events.Reopened(by, unverified=bool(restore.cover(draft))))
-    while draft.record.reference in draft.record.seen:  # Used by one that a restore forgot.
-        draft.emit(events.Reopened(by))
+def next_reference(tx: Transaction, by: Signature) -> None:
+    tx.emit(events.Reopened(by, unverified=bool(restore.recovery_check(tx))))
+    while tx.record.reference in tx.record.seen:  # Used by one that a restore forgot.
+        tx.emit(events.Reopened(by))
 
 
-def _reopen(draft: Draft, by: Signature, corrected: Intent | None) -> None:
-    record = draft.record
+def _reopen(tx: Transaction, by: Signature, corrected: Intent | None) -> None:
+    record = tx.record
     binding = None if record.pruned else record.binding  # The next request brings the fields.
     if corrected and corrected.subject.effect_id != record.effect_id:
         raise InvalidEffect("fields", "reopening can't change an identity field")
     for finding in record.findings:
         if finding.open and finding.kind is FindingKind.FAILED_LATER:  # This is its remedy.
-            draft.emit(events.Resolved(by, finding.number))
-    next_reference(draft, by)
+            tx.emit(events.Resolved(by, finding.number))
+    next_reference(tx, by)
     if corrected:
-        draft.emit(events.Bound(draft.keep(corrected.payload), corrected.material))
+        tx.emit(events.Bound(tx.keep(corrected.payload), corrected.material))
     elif binding:
-        draft.emit(events.Bound(binding.digest, binding.material))
+        tx.emit(events.Bound(binding.digest, binding.material))
     if record.binding:
-        draft.emit(events.Accepted(by.asking(f"reopening-{record.reopenings}")))
+        tx.emit(events.Accepted(by.asking(f"reopening-{record.reopenings}")))

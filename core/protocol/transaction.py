@@ -22,22 +22,22 @@ class Spent(Struct, frozen=True):
     """When the oldest part of it stops counting."""
 
 
-class Standing(Struct, frozen=True):
+class SharedState(Struct, frozen=True):
     """What the ledger read beyond the effect itself, before the step began."""
 
     controls: Mapping[tuple[Target, str], Sequence[Control]] = {}
-    """The orders in force that can bear on this effect, and the restores that were ended."""
+    """The controls in force that can bear on this effect, and the restores that were ended."""
     recent_sends: Mapping[str, tuple[int, float]] = {}
     """For a capped type: the claims within its period, and the time of the oldest."""
     breakers: Mapping[tuple[str, str], Breaker] = {}
     """By destination and `scopes` entry."""
     used: Collection[str] = ()
-    """After a restore, what any effect is known to have used, as `marks.used` names it."""
+    """After a restore, what any effect is known to have used, as `watermarks.used` names it."""
     spent: Mapping[str, Spent] = {}
     """By a budget's key."""
     counted: Collection[tuple[str, str]] = ()
     """The keys and references of this transaction's effects that are part of those sums."""
-    holders: Mapping[tuple[str, str], Mapping[str, Record]] = {}
+    claimants: Mapping[tuple[str, str], Mapping[str, Record]] = {}
     """By destination and object id, the effects that have each object that a change names."""
     lookalikes: Mapping[str, Sequence[Mapping[str, Record]]] = {}
     """For each effect that a request may open, groups of those that it may repeat."""
@@ -46,16 +46,16 @@ class Standing(Struct, frozen=True):
         return self.controls.get((target, name), ())
 
 
-class Draft:
+class Transaction:
     """A step reads the record and emits events. The ledger commits all of them or none."""
 
     def __init__(
-        self, record: Record, now: float, standing: Standing, payloads: Mapping[str, str]
+        self, record: Record, now: float, shared: SharedState, payloads: Mapping[str, str]
     ) -> None:
         self.record = record
         self.now = now
         """The database's clock, read after the effect was locked."""
-        self.standing = standing
+        self.shared = shared
         self.payloads = dict(payloads)
         """The effect's fields and results, by digest."""
         self.entries: list[Entry] = []

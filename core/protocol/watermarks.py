@@ -1,4 +1,4 @@
-"""Marks, by which a ledger notices that it has lost commits.
+"""Watermarks, by which a ledger notices that it has lost commits.
 
 Each process has one: the time of its latest commit that held a claim or a cancel. Nobody else
 moves it, and its owner looks before it does, so a ledger that lost it can't grow it back.
@@ -9,17 +9,17 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import TypeAlias
 
 from onceward.core.model import events
-from onceward.core.model.controls import Control, Order
+from onceward.core.model.controls import Control, ControlKind
 from onceward.core.model.events import Event
 from onceward.core.model.record import Record
 from onceward.core.rules import rule
 
-Marks: TypeAlias = Mapping[str, float]
-MARK, USED = "mark ", "used "
-FLOOR = f"{MARK}floor"
-"""The ledger once had every mark up to this one, and has deleted them."""
+Watermarks: TypeAlias = Mapping[str, float]
+PREFIX, USED = "mark ", "used "
+FLOOR = f"{PREFIX}floor"
+"""The ledger once had every watermark up to this one, and has deleted them."""
 KEPT, STORED = 4, 30
-"""How many marks a copy keeps, and how many the ledger does."""
+"""How many watermarks a copy keeps, and how many the ledger does."""
 # A restored ledger may have forgotten reopenings, so probes try this many later references.
 FORGOTTEN_REOPENINGS = 2
 
@@ -28,32 +28,34 @@ def moved_by(event: Event) -> bool:
     return isinstance(event, events.Claimed | events.Cancelled | events.Withdrawn)
 
 
-@rule("a ledger that lacks a mark declares a restore")
-def lost(known: Marks, held: Marks, orders: Iterable[Control]) -> float | None:
-    """The time of the newest mark that is missing, unless a restore was declared since."""
-    missing = (at for name, at in known.items() if name.startswith(MARK) and _held(held, name) < at)
+@rule("a ledger that lacks a watermark declares a restore")
+def lost(known: Watermarks, held: Watermarks, in_force: Iterable[Control]) -> float | None:
+    """The time of the newest watermark that is missing, unless a restore was declared since."""
+    missing = (
+        at for name, at in known.items() if name.startswith(PREFIX) and _held(held, name) < at
+    )
     newest = max(missing, default=0)
-    declared = max((each.at for each in orders if each.order is Order.RESTORE), default=0)
+    declared = max((each.at for each in in_force if each.kind is ControlKind.RESTORE), default=0)
     return newest if newest > declared else None
 
 
-@rule("a mark that was deleted is not lost")
-def _held(held: Marks, name: str) -> float:
+@rule("a watermark that was deleted is not lost")
+def _held(held: Watermarks, name: str) -> float:
     return max(held.get(name, 0), held.get(FLOOR, 0))
 
 
-def oldest(held: Marks) -> dict[str, float]:
+def oldest(held: Watermarks) -> dict[str, float]:
     """Those that the ledger may delete."""
     names = sorted(held.keys() - {FLOOR}, key=lambda name: (held[name], name))
     return {name: held[name] for name in names[:-STORED]}
 
 
-def merged(*copies: Marks) -> dict[str, float]:
+def merged(*copies: Watermarks) -> dict[str, float]:
     """The newest few. None goes back, so a restored ledger can't talk a copy out of what it saw."""
     names = {name for copy in copies for name in copy}
     latest = {name: max(copy.get(name, 0) for copy in copies) for name in sorted(names)}
-    marks = sorted((name for name in latest if name.startswith(MARK)), key=latest.__getitem__)
-    return {name: at for name, at in latest.items() if name not in marks[:-KEPT]}
+    by_age = sorted((name for name in latest if name.startswith(PREFIX)), key=latest.__getitem__)
+    return {name: at for name, at in latest.items() if name not in by_age[:-KEPT]}
 
 
 def used(record: Record) -> list[str]:

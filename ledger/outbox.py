@@ -21,14 +21,14 @@ from onceward.ledger import rows
 from onceward.ledger.database import Database, schema_seen
 from onceward.ledger.tables import EffectRow, OutboxRow, TypeRow
 
-Transaction: TypeAlias = Connection | Session
+AppTransaction: TypeAlias = Connection | Session
 
 
-def schema_of(given: Transaction, named: str | None) -> str | None:
+def schema_of(given: AppTransaction, named: str | None) -> str | None:
     return schema_seen(_reach(given, None)[0], named)
 
 
-def bound(given: Transaction, intent: Intent, schema: str | None) -> Record | None:
+def bound(given: AppTransaction, intent: Intent, schema: str | None) -> Record | None:
     """The effect's record, if it has one of this format. Refuses what no worker would take."""
     connection, options = _reach(given, schema)
     if not inspect(connection).has_table("onceward_inbox", options["schema_translate_map"][None]):
@@ -48,13 +48,13 @@ def bound(given: Transaction, intent: Intent, schema: str | None) -> Record | No
     return rows.current(connection.execute(query, execution_options=options).scalar() or "{}")
 
 
-def put(given: Transaction, request: Request, schema: str | None) -> None:
+def put(given: AppTransaction, request: Request, schema: str | None) -> None:
     connection, options = _reach(given, schema)
     row = {"effect_type": request.effect_type, "request": msgspec.json.encode(request).decode()}
     connection.execute(insert(OutboxRow).values(row), execution_options=options)
 
 
-def _reach(given: Transaction, schema: str | None) -> tuple[Connection, dict[str, Any]]:
+def _reach(given: AppTransaction, schema: str | None) -> tuple[Connection, dict[str, Any]]:
     connection = given.connection() if isinstance(given, Session | scoped_session) else given
     if not isinstance(connection, Connection):
         raise ConfigError(

@@ -11,22 +11,22 @@ from onceward.core.model.answers import Rejected
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import intent_of
 from onceward.core.model.states import Hold
-from onceward.core.protocol import actions
-from onceward.core.protocol.actions import Verb
-from onceward.ledger import Ledger, controls, marks
+from onceward.core.protocol import operator_actions
+from onceward.core.protocol.operator_actions import Verb
+from onceward.ledger import Ledger, controls, watermarks
 from tests.support.counter import BOUNDED, FIRST, Till, counter_in
 from tests.support.pad import ANA, Refund
 
 
 async def restart(counter, till):
     """As a new process, which has only Temporal's copy to go by."""
-    copy = await counter.ledger.read(marks.newest)
+    copy = await counter.ledger.read(watermarks.newest)
 
     async def read():
         return copy
 
     counter.ledger = Ledger(counter.database)
-    counter.ledger.marks.copies.append(read)
+    counter.ledger.watermarks.copies.append(read)
     counter.deploy(till)
 
 
@@ -63,7 +63,9 @@ async def test_a_lost_cancel_is_noticed(tmp_path):
     async with counter_in(tmp_path, till := Till(probes=False)) as counter:
         counter.back_up()
         subject = counter.intent.subject
-        await counter.ledger.apply(subject.effect_id, lambda it: actions.cancel(it, subject, ANA))
+        await counter.ledger.apply(
+            subject.effect_id, lambda it: operator_actions.cancel(it, subject, ANA)
+        )
         counter.put_back()
         assert ((await counter.run(FIRST)).hold, till.made) == (Hold.RELEASE, [])
 
@@ -83,7 +85,7 @@ async def test_nothing_is_claimed_while_the_copy_cannot_be_read(tmp_path):
         raise SendsHeld("no answer")
 
     async with counter_in(tmp_path, till := Till(**BOUNDED)) as counter:
-        counter.ledger.marks.copies.append(silence)
+        counter.ledger.watermarks.copies.append(silence)
         assert (await counter.engine.accept(counter.intent, FIRST)).outcome.kind == "pending"
         with pytest.raises(SendsHeld, match="no answer"):
             await counter.run()

@@ -1,4 +1,4 @@
-"""What the holder of a token may do."""
+"""Who has a token, and what they may do."""
 
 import re
 from fnmatch import fnmatchcase
@@ -11,7 +11,7 @@ from onceward.core.model.identity import Subject, clean_name
 from onceward.core.model.stored import Frozen
 
 
-class Holder(Frozen, frozen=True):
+class Principal(Frozen, frozen=True):
     name: str | None = None
     """None for the two tokens that have no name and no limits."""
     operator: bool = False
@@ -60,7 +60,7 @@ class Holder(Frozen, frozen=True):
         """A named token signs with its name, whatever `by` says."""
         return replace(sign(self.name or by or "", reason), token=self.name is not None)
 
-    def checked(self) -> "Holder":
+    def checked(self) -> "Principal":
         """A new one, as it is stored."""
         scopes = tuple(clean_name("scope", each) for each in self.scopes)
         if any(each.count("*") > 3 for each in scopes):
@@ -77,7 +77,7 @@ def maker_of(name: str) -> str:
     return name.partition("/")[0]
 
 
-ANYONE = Holder(operator=True)
+ANYONE = Principal(operator=True)
 
 
 def _matches(pattern: str, scope: str) -> bool:

@@ -28,7 +28,7 @@ def declare(database: Database, destinations: Collection[str]) -> None:
 def known(connection: Connection, target: Target, name: str) -> bool:
     if name in _declared(connection, target):
         return True
-    # Stubs come last, having no index on these.
+    # Tombstones come last, having no index on these.
     columns = () if target is Target.TYPE else _columns(target)
     return any(connection.scalar(select(it).where(it == name).limit(1)) for it in columns)
 

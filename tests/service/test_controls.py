@@ -8,10 +8,10 @@ from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
 from onceward.core.errors import ActionRefused, InvalidEffect
 from onceward.core.model.callers import Caller
-from onceward.core.model.controls import Order, Target
+from onceward.core.model.controls import ControlKind, Target
 from onceward.core.model.effects import intent_of
-from onceward.core.model.holders import Holder
-from onceward.core.protocol.actions import Verb
+from onceward.core.model.principals import Principal
+from onceward.core.protocol.operator_actions import Verb
 from onceward.destinations.function import FunctionDestination
 from onceward.ledger import Ledger, pruning, search
 from onceward.operations import bulk
@@ -48,7 +48,7 @@ async def prune_all(ledger):
     assert await ledger.run(pruning.prune, dict(enumerate(found.records, 1))) == len(found.records)
 
 
-@pytest.mark.parametrize("order", [Order.PAUSE, Order.BLOCK])
+@pytest.mark.parametrize("order", [ControlKind.PAUSE, ControlKind.BLOCK])
 async def test_a_misspelt_name_is_refused_with_the_right_one(operator, order):
     await paid(operator, "acme/prod")
     await paid(operator, "zenith")
@@ -61,7 +61,7 @@ async def test_a_misspelt_name_is_refused_with_the_right_one(operator, order):
     ]:
         with pytest.raises(InvalidEffect, match=rf"Did you mean {right}\?.*--unseen"):
             await operator.place(order, target, wrong, ANA)
-        assert await operator.orders() == []
+        assert await operator.controls_in_force() == []
         await operator.place(order, target, right, ANA)
         await operator.lift(order, target, right, ANA)
     await operator.place(order, Target.SCOPE, "acme/staging", ANA)
@@ -73,9 +73,9 @@ async def test_a_name_that_only_pruned_effects_have_is_known(operator):
     await paid(operator, "old/scope", "retired")
     await prune_all(operator.ledger)
     for target, name in ((Target.SCOPE, "old/scope"), (Target.DESTINATION, "retired")):
-        await operator.place(Order.PAUSE, target, name, ANA)
+        await operator.place(ControlKind.PAUSE, target, name, ANA)
         with pytest.raises(InvalidEffect, match=f"Did you mean {name}"):
-            await operator.place(Order.PAUSE, target, name[:-1], ANA)
+            await operator.place(ControlKind.PAUSE, target, name[:-1], ANA)
 
 
 async def test_a_file_reaches_the_pruned_effects_that_a_dry_run_shows(operator):
@@ -90,16 +90,16 @@ async def test_a_file_reaches_the_pruned_effects_that_a_dry_run_shows(operator):
 async def test_near_names_stay_within_a_tokens_limits(operator):
     await paid(operator, "acme/prod")
     await paid(operator, "acne/prod")
-    limited = operator.acting_as(Holder("ana", operator=True, scopes=("acme/*",)))
+    limited = operator.acting_as(Principal("ana", operator=True, scopes=("acme/*",)))
     with pytest.raises(InvalidEffect, match=r"Did you mean acme/prod\?"):
-        await limited.place(Order.PAUSE, Target.SCOPE, "acme/prd", ANA)
+        await limited.place(ControlKind.PAUSE, Target.SCOPE, "acme/prd", ANA)
 
 
 async def test_lifting_what_is_not_in_force_names_what_is(operator):
-    await operator.place(Order.PAUSE, Target.DESTINATION, "hook", ANA)
+    await operator.place(ControlKind.PAUSE, Target.DESTINATION, "hook", ANA)
     for target, name in ((Target.DESTINATION, "hok"), (Target.ALL, "")):
         with pytest.raises(ActionRefused, match="In force: pause on destination hook"):
-            await operator.lift(Order.PAUSE, target, name, ANA)
+            await operator.lift(ControlKind.PAUSE, target, name, ANA)
 
 
 async def test_the_command(operator, ledger_url, tmp_path):
@@ -111,7 +111,7 @@ async def test_the_command(operator, ledger_url, tmp_path):
     assert "Did you mean hook?" in pause("hok", status=2).stderr
     pause("mail")
     pause("later", "--unseen")
-    assert {each.name for each in await operator.orders()} == {"mail", "later"}
+    assert {each.name for each in await operator.controls_in_force()} == {"mail", "later"}
 
 
 async def test_the_api_and_the_console(operator, tmp_path):
@@ -126,10 +126,13 @@ async def test_the_api_and_the_console(operator, tmp_path):
             await http.post("/console/pause", data=form),
         ):
             assert (reply.status_code, "Did you mean hook?" in reply.text) == (422, True)
-        assert await operator.orders() == []
+        assert await operator.controls_in_force() == []
         await http.post("/v1/controls/block", json=aimed | {"unseen": True})
         await http.post("/console/pause", data=form | {"unseen": "1"})
-    assert {each.order for each in await operator.orders()} == {Order.BLOCK, Order.PAUSE}
+    assert {each.kind for each in await operator.controls_in_force()} == {
+        ControlKind.BLOCK,
+        ControlKind.PAUSE,
+    }
 
 
 async def test_the_consoles_dry_run_shows_all_that_it_would_send(operator, tmp_path):

@@ -13,17 +13,17 @@ from onceward.core.model.fold import apply
 from onceward.core.model.identity import subject_of
 from onceward.core.model.record import Record
 from onceward.core.model.states import State
-from onceward.core.model.stubs import Stub
+from onceward.core.model.tombstones import Tombstone
 from onceward.ledger import rows
 from onceward.ledger.tables import TombstoneRow
 
 COLUMN_NAMES = ("number", "effect_type", "scope", "destination", "created_at", "body")
 COLUMNS = tuple(col(getattr(TombstoneRow, name)) for name in COLUMN_NAMES)
 _DIGITS = 15
-_DECODER = msgspec.json.Decoder(Stub)
+_DECODER = msgspec.json.Decoder(Tombstone)
 
 
-def is_stub(row: Sequence[Any]) -> bool:
+def is_tombstone(row: Sequence[Any]) -> bool:
     """Among rows of these columns and of a whole record's."""
     return len(row) == len(COLUMNS)
 
@@ -37,7 +37,7 @@ def starting(prefix: str) -> ColumnElement[bool]:
     return col(TombstoneRow.short).between(short(prefix), short(prefix, "f"))
 
 
-def row_of(number: int, record: Record, stub: Stub) -> dict[str, Any]:
+def row_of(number: int, record: Record, tombstone: Tombstone) -> dict[str, Any]:
     subject, state = record.subject, record.state
     return {
         "number": number,
@@ -47,15 +47,17 @@ def row_of(number: int, record: Record, stub: Stub) -> dict[str, Any]:
         "destination": record.destination,
         "created_at": record.created_at,
         "state": None if state is State.SETTLED_COMMITTED else str(state),
-        "body": msgspec.json.encode(stub).decode(),
+        "body": msgspec.json.encode(tombstone).decode(),
     }
 
 
 def read(row: Sequence[Any]) -> tuple[Record, Entry]:
     """From a row of `COLUMNS`."""
     _, effect_type, scope, destination, created_at, body = row
-    stub = rows.decode(_DECODER, body)
-    event = events.Pruned(subject_of(effect_type, scope, stub.identity), destination, stub)
+    tombstone = rows.decode(_DECODER, body)
+    event = events.Pruned(
+        subject_of(effect_type, scope, tombstone.identity), destination, tombstone
+    )
     record = Record.blank(event.subject.effect_id)
     state = apply(record, event, created_at)
     return record, Entry(record.version, created_at, state, event)

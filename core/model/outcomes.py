@@ -45,32 +45,38 @@ class Outcome:
     """For `failed`: the type of the exception by which a `once` function rejected it."""
 
 
-def flat(told: Outcome) -> dict[str, Any]:
+def flat(outcome: Outcome) -> dict[str, Any]:
     """As JSON, for callers outside Python."""
-    receipt = told.receipt
+    receipt = outcome.receipt
     return {
-        "effect_id": told.effect_id,
-        "outcome": told.kind,
-        "state": told.state,
-        "message": told.message,
+        "effect_id": outcome.effect_id,
+        "outcome": outcome.kind,
+        "state": outcome.state,
+        "message": outcome.message,
         "result": receipt.result if receipt else None,
         "destination_id": receipt.destination_id if receipt else None,
         "reference": receipt.reference if receipt else None,
-        "differing": told.differing,
-        "hold": told.hold,
-        "progress": told.progress,
+        "differing": outcome.differing,
+        "hold": outcome.hold,
+        "progress": outcome.progress,
     }
 
 
-def summary(told: Outcome) -> str:
+def summary(outcome: Outcome) -> str:
     """For a Temporal failure's message, which no codec covers. It quotes nobody."""
-    said = [_SUMMARY[OutcomeKind.COMMITTED if told.state is State.SETTLED_COMMITTED else told.kind]]
-    if told.differing:
-        said = [f"This effect was already requested with a different {', '.join(told.differing)}."]
-    elif told.with_caveat:
+    said = [
+        _SUMMARY[
+            OutcomeKind.COMMITTED if outcome.state is State.SETTLED_COMMITTED else outcome.kind
+        ]
+    ]
+    if outcome.differing:
+        said = [
+            f"This effect was already requested with a different {', '.join(outcome.differing)}."
+        ]
+    elif outcome.with_caveat:
         said.append("An earlier send may have happened.")
-    said += [told.hold.why] if told.hold else []
-    where = f"this failure's details, and in `onceward inspect {told.effect_id[:12]}`"
+    said += [outcome.hold.why] if outcome.hold else []
+    where = f"this failure's details, and in `onceward inspect {outcome.effect_id[:12]}`"
     return f"{' '.join(said)} Do not do it another way. The reason is in {where}."
 
 
@@ -172,7 +178,7 @@ def lacks_result(done: Outcome) -> Outcome:
 
 
 def _done(record: Record, mine: bool) -> str:
-    latest = record.round.progress
+    latest = record.generation.progress
     if latest and record.progress is Stage.PENDING:
         said = f" (its status is {latest.status})" if latest.status else ""
         return (

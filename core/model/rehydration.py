@@ -1,36 +1,39 @@
-"""The record for which a stub stands."""
+"""The record for which a tombstone stands."""
 
 from onceward.core.model import events
 from onceward.core.model.identity import reference_of
 from onceward.core.model.record import Cancel, Ending, Failure, Proof, Record, Seen, Source
 
 
-def thaw(record: Record, event: events.Pruned, at: float) -> None:
-    stub, current = event.stub, record.round
+def rehydrate(record: Record, event: events.Pruned, at: float) -> None:
+    tombstone, current = event.tombstone, record.generation
     record.subject, record.destination, record.created_at = event.subject, event.destination, at
-    record.version = record.news = stub.version
+    record.version = record.notable_version = tombstone.version
     record.reopenings, record.reverses, current.unverified = (
-        stub.reopenings,
-        stub.reverses,
-        stub.unverified,
+        tombstone.reopenings,
+        tombstone.reverses,
+        tombstone.unverified,
     )
-    record.binding = None if stub.material is None else events.Bound("", stub.material)
+    record.binding = None if tombstone.material is None else events.Bound("", tombstone.material)
     record.erased = record.pruned = True
-    for made in stub.made:
+    for made in tombstone.made:
         reference = reference_of(record.effect_id, made.reopening)
         record.seen[reference] = Seen(
             [*made.ids], len(made.ids) + made.unnamed, made.undone, [*made.failed]
         )
         record.stamps |= {reference: made.stamp} if made.stamp else {}
         record.reversals += made.undone
-    record.undone = {by: Proof(Source.PROBE, *it, at=at) for by, it in stub.undone.items()}
-    if stub.end:
-        ending, reason = stub.end
+    record.undone = {by: Proof(Source.PROBE, *it, at=at) for by, it in tombstone.undone.items()}
+    if tombstone.end:
+        ending, reason = tombstone.end
         if ending in ("cancelled", "withdrawn"):
             current.end = Cancel(reason, renewable=ending == "withdrawn")
         else:
             current.end = Failure(Ending(ending), reason)
-        record.withdrawn, record.workflow = [*stub.withdrawn], stub.workflow
+        record.withdrawn, record.workflow = [*tombstone.withdrawn], tombstone.workflow
     else:
-        number, id_ = stub.standing or (stub.made[0].reopening, next(iter(stub.made[0].ids), None))
+        number, id_ = tombstone.standing or (
+            tombstone.made[0].reopening,
+            next(iter(tombstone.made[0].ids), None),
+        )
         record.proof = Proof(Source.PROBE, reference_of(record.effect_id, number), id_, at=at)

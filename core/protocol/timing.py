@@ -28,6 +28,6 @@ class Wait(Struct, frozen=True):
 Step: TypeAlias = Due | Wait
 
 
-def thinned(start: float, last: float) -> float:
+def backed_off(start: float, last: float) -> float:
     """When to probe next. Probes thin out as a question ages."""
     return last + min(max((last - start) / 2, SHORTEST_PAUSE), LONGEST_PROBE_PAUSE)
