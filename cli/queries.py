@@ -87,7 +87,7 @@ def inspect(effect_id: EffectId, ledger: LedgerUrl = None, json: Json = False) -
         line = timeline.describe(entry)
         what = Text("\n").join([plain(line.title), *(plain(d, "dim") for d in line.details)])
         changed = entry.state if entry.state is not state else None
-        table.add_row(f"{entry.at - record.created_at:.3f} s", line.lane, what, changed)
+        table.add_row(f"{entry.at - record.created_at:.3f} s", line.actor, what, changed)
         state = entry.state
     table.columns[2].overflow = "fold"
     out.print()

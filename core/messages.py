@@ -36,7 +36,7 @@ ENDED, WITHDRAWN = "EffectEnded", "EffectWithdrawn"
 
 DEFAULT_TASK_QUEUE = "onceward"
 SYSTEM_QUEUE_SUFFIX = ".onceward"
-"""Ends the name of the task queue that the plugin serves beside each of the user's."""
+"""For each task queue of the user's, the plugin serves its own tasks on one with this suffix."""
 
 EFFECT_WORKFLOW = "onceward.Effect"
 ACCEPTED_WORKFLOW = "onceward.Accepted"

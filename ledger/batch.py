@@ -108,7 +108,7 @@ class Batch:
         linked: Collection[str],
         known: KnownWatermarks,
     ) -> None:
-        self._obstacle = known.obstacle(database.epoch)
+        self._why_held = known.why_held(database.epoch)
         self._database, self._connection, self._now = database, connection, now
         self._writes = writes
         self.settled: list[Record] = []
@@ -177,12 +177,12 @@ class Batch:
         before = effect.record.state
         try:
             result = write.change(tx)
-            if self._obstacle and (
+            if self._why_held and (
                 isinstance(result, Claim)
                 or write.read_set.checks_watermarks
                 or (isinstance(result, Result) and result.withdrawn)
             ):
-                raise SendsHeld(self._obstacle)
+                raise SendsHeld(self._why_held)
         except Exception as error:
             stored = rows.records(self._connection, [effect.row] if effect.row else [])
             rehydrated = tombstones.record(effect.tombstone[0]) if effect.tombstone else None

@@ -47,7 +47,7 @@ class KnownWatermarks:
             self._unread = str(error)
         return self.checked == epoch
 
-    def obstacle(self, epoch: object) -> str | None:
+    def why_held(self, epoch: object) -> str | None:
         """Why nothing may be claimed: a restore could go unnoticed."""
         return self._unread if self.must_consult(epoch) else self.uncopied
 

@@ -94,7 +94,7 @@ class Binding:
                 raise SendsHeld(f"Temporal did not say which ledger to use: {error}") from None
 
     async def worker_identity(self, base: str) -> str:
-        """For the worker beside the user's, so that others can tell which ledger it has."""
+        """For the system queue's worker, so that others can tell which ledger it has."""
         return f"{base}{_SIGN}{(await self.ours()).id}"
 
     async def is_foreign(self) -> bool:

@@ -12,7 +12,7 @@ from onceward.core.model.states import OutcomeKind
 from onceward.ledger import outbox
 from onceward.worker.dispatcher import Dispatcher
 
-log = logging.getLogger("onceward.inbox")
+log = logging.getLogger("onceward.outbox")
 
 
 class OutboxRelay:

@@ -18,7 +18,7 @@ class Actor(StrEnum):
 
 
 class Line(Struct, frozen=True):
-    lane: Actor
+    actor: Actor
     title: str
     details: tuple[str, ...] = ()
 
@@ -77,7 +77,7 @@ def describe(entry: Entry) -> Line:
             )
         case events.Answered():
             line = _answer(event.attempt, event.answer)
-            return Line(line.lane, line.title, (*map(_request, event.requests), *line.details))
+            return Line(line.actor, line.title, (*map(_request, event.requests), *line.details))
         case events.Expired():
             return Line(Actor.LEDGER, f"Attempt {event.attempt} expired with no answer")
         case events.Probed():

@@ -37,7 +37,7 @@ AnyDestination = Annotated[dict[str, Any], tables.described_by(*DESTINATION_MODE
 class ReconcilerTable(Table):
     every: Duration = Field(10, description="How often unsettled effects are looked at.")
     sweep_every: Duration = Field(300, description="How often each `sweep` is listed.")
-    prune_after: Duration = optional("Settled effects of this age are shrunk to stubs.")
+    prune_after: Duration = optional("Settled effects of this age are shrunk to tombstones.")
 
 
 class File(Table, title="onceward.toml"):
