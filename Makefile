@@ -21,7 +21,7 @@ test: dev
 
 # What needs no server, and kills no process. `test-install` runs the same list.
 quick: dev
-	$(BIN)/pytest @tests/quick.txt
+	tr '\n' '\0' < tests/quick.txt | xargs -0 $(BIN)/pytest
 
 simulate: dev
 	$(BIN)/python -m tests.simulator

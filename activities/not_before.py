@@ -29,10 +29,8 @@ async def skip_held(engine: Engine, steps: Mapping[str, Step]) -> dict[str, Step
         shared = SharedState(breakers=await engine.ledger.read(breakers.read))
         now = await engine.ledger.now()
         for record in records:
-            tx, route = (
-                Transaction(record, now, shared, {}),
-                engine.routes[record.subject.effect_type],
-            )
+            tx = Transaction(record, now, shared, {})
+            route = engine.routes[record.subject.effect_type]
             if not_before := breaker.not_before(tx, route.declaration):
                 held[not_before - now] = tx
             if not_before or record.proof:

@@ -22,11 +22,9 @@ SKIPPED = Indeterminate("not asked, since the destination's probes are failing")
 
 class Prober:
     def __init__(self, ledger: Ledger, routes: Routes) -> None:
-        self._ledger, self._routes, self._sight_checker = (
-            ledger,
-            routes,
-            SightChecker(ledger, routes),
-        )
+        self._ledger = ledger
+        self._routes = routes
+        self._sight_checker = SightChecker(ledger, routes)
         self._limiters: dict[tuple[str, str], Limiter] = {}
         """By destination and account. Not those of the sends, which may be hanging."""
 

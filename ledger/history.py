@@ -99,10 +99,8 @@ def drifted(connection: Connection, limit: int | None) -> tuple[int, list[str]]:
 def resolve(connection: Connection, text: str, within: Principal = ANYONE) -> History:
     """The one effect that an id, the start of an id, or a reference names."""
     prefix = search.id_prefix(text)
-    query, limits = (
-        select(col(EffectRow.effect_id)).where(search.starting(prefix or "")),
-        search.Filter(within=within),
-    )
+    query = select(col(EffectRow.effect_id)).where(search.starting(prefix or ""))
+    limits = search.Filter(within=within)
     found = (
         [*connection.scalars(query.where(*search.conditions(limits)).limit(2))] if prefix else []
     )

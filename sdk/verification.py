@@ -246,10 +246,8 @@ async def _check_key(
     if isinstance(again, Ok) and declared.probes and (honoured or not (first.id and again.id)):
         probe_result, _ = await trial.poll(min(patience, 1) if honoured else patience, copies=2)
         if _count(probe_result) or not honoured:  # A broken probe says nothing against equal ids.
-            honoured, seen = (
-                _count(probe_result) == 1,
-                f"after a repeat it {_describe(probe_result)}",
-            )
+            honoured = _count(probe_result) == 1
+            seen = f"after a repeat it {_describe(probe_result)}"
     verdict = f"{'honoured' if honoured else 'not honoured'}: {seen}"
     if declared.key_window is None:
         return Observation("key", Grade.NOTE, f"{verdict}; none is declared")

@@ -207,10 +207,8 @@ class Guard(worker.Interceptor):
         return await cutover.began_before(end, task.origin, self._client)
 
     def _timed(self, spec: Once, info: activity.Info) -> Route:
-        route, limit = (
-            self._engine.routes[spec.name],
-            info.start_to_close_timeout or info.schedule_to_close_timeout,
-        )
+        route = self._engine.routes[spec.name]
+        limit = info.start_to_close_timeout or info.schedule_to_close_timeout
         if "send_timeout" in spec.options or not limit:
             return route
         return replace(

@@ -225,13 +225,11 @@ class Onceward(SimplePlugin):
             Job("health report", self.engine.health.publish, 1),
         ]
         if self._every is not None:
-            times, used = (
-                ReconcileScheduler(lambda: worker.client, queue, self._every),
-                self.engine.queues,
-            )
+            scheduler = ReconcileScheduler(lambda: worker.client, queue, self._every)
+            used = self.engine.queues
             jobs += [
-                Job(f"{home}: passes", partial(times.start_pass_if, self._due), self._every),
-                Job(f"{home}: Schedule", lambda: times.keep_schedule(home in used), 1),
+                Job(f"{home}: passes", partial(scheduler.start_pass_if, self._due), self._every),
+                Job(f"{home}: Schedule", lambda: scheduler.keep_schedule(home in used), 1),
             ]
         return jobs
 

@@ -9,11 +9,9 @@ def rehydrate(record: Record, event: events.Pruned, at: float) -> None:
     tombstone, current = event.tombstone, record.generation
     record.subject, record.destination, record.created_at = event.subject, event.destination, at
     record.version = record.notable_version = tombstone.version
-    record.reopenings, record.reverses, current.unverified = (
-        tombstone.reopenings,
-        tombstone.reverses,
-        tombstone.unverified,
-    )
+    record.reopenings = tombstone.reopenings
+    record.reverses = tombstone.reverses
+    current.unverified = tombstone.unverified
     record.binding = None if tombstone.material is None else events.Bound("", tombstone.material)
     record.erased = record.pruned = True
     for made in tombstone.made:

@@ -34,11 +34,9 @@ def note(
     if not (progress := declared.progress):
         return
     for match in matches:
-        stage, proof, latest = (
-            progress.stage(match.status),
-            record.proof,
-            record.generation.progress,
-        )
+        stage = progress.stage(match.status)
+        proof = record.proof
+        latest = record.generation.progress
         reference = match.reference or record.reference
         if not (proof and _stands(record, reference, match.id)):
             continue

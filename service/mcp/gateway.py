@@ -94,11 +94,9 @@ class HttpGateway:
                 await asyncio.wait([managing])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, status, problem = (
-            Request(scope),
-            401,
-            "send a valid token as 'Authorization: Bearer TOKEN'",
-        )
+        request = Request(scope)
+        status = 401
+        problem = "send a valid token as 'Authorization: Bearer TOKEN'"
         if foreign := await _ORIGINS.validate_request(request):
             return await foreign(scope, receive, send)
         try:
