@@ -6,18 +6,23 @@ INSTALL := PYTHONWARNINGS=ignore $(BIN)/pip install --quiet --constraint constra
 # The editable install links each file, so it is redone whenever the list of files changes.
 LINKED := .venv/.linked-$(firstword $(shell echo $(SOURCES) | cksum))
 LINK := --no-build-isolation --config-settings editable_mode=strict --editable
+# Other packages' pytest plugins take seconds to load.
+SUITE := $(BIN)/pytest --disable-plugin-autoload -p asyncio -p timeout -p xdist --dist worksteal
 FRAMEWORKS := .venv-frameworks
 INSTALL_APART := PYTHONWARNINGS=ignore $(FRAMEWORKS)/bin/pip install --quiet \
 	--constraint tests/frameworks/constraints.txt
 
-.PHONY: demo quick test test-recipes test-frameworks test-install test-containers \
+.PHONY: demo quick test test-slow test-recipes test-frameworks test-install test-containers \
 	simulate soak transfers lint install dev
 
 demo: install
 	$(BIN)/onceward demo
 
 test: dev
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(SUITE) --numprocesses 4 -m "not slow"
+
+test-slow: dev
+	$(SUITE) --numprocesses 3 -m slow
 
 # What needs no server, and kills no process. `test-install` runs the same list.
 quick: dev

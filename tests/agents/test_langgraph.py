@@ -5,6 +5,8 @@ import signal
 import sys
 from pathlib import Path
 
+import pytest
+
 from onceward.local.processes import Child
 from onceward.testing.proxy import Action, Fault, FaultProxy
 from tests.support.service import KINDS, TOKEN, serving
@@ -31,6 +33,7 @@ async def killed_and_resumed(folder, reference, proxy, *route):
     return second.output()
 
 
+@pytest.mark.slow
 async def test_langgraph_alone_refunds_twice(tmp_path, reference, proxy):
     url = f"{proxy.url}/c2/refunds"
     assert "refund: done" in await killed_and_resumed(tmp_path, reference, proxy, "--provider", url)
@@ -38,6 +41,7 @@ async def test_langgraph_alone_refunds_twice(tmp_path, reference, proxy):
     assert one.key == other.key
 
 
+@pytest.mark.slow
 async def test_with_onceward_it_refunds_once(tmp_path, reference, temporal_address, monkeypatch):
     monkeypatch.setitem(KINDS, "refund.create", KINDS["probed"])
     async with (

@@ -51,6 +51,7 @@ tool = "refund"
 """
 
 
+@pytest.mark.slow
 async def test_what_is_passed_gets_the_bound_value(tmp_path, temporal_address):
     (tmp_path / "shop.py").write_text(SERVER)
     (tmp_path / "onceward.toml").write_text(FILE)
@@ -67,6 +68,7 @@ async def test_what_is_passed_gets_the_bound_value(tmp_path, temporal_address):
         assert ([*schema["properties"]], schema["required"]) == (["limit"], [])
 
 
+@pytest.mark.slow
 async def test_the_ledger_is_the_same_from_any_folder(tmp_path, temporal_address):
     load(tmp_path)
     file = ("--config", str(tmp_path / "onceward.toml"))

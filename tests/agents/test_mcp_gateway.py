@@ -74,6 +74,7 @@ def folder(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 async def test_one_conversation_goes_on_whatever_either_side_does(folder, temporal_address):
     async with connect(folder, temporal_address, "--bind", "order_id=ord-77") as client:
         assert await names(client) == {"note", "read", "effect_status"}
@@ -111,6 +112,7 @@ async def test_one_conversation_goes_on_whatever_either_side_does(folder, tempor
     assert notes(folder) == ["ORD-77 huge"]
 
 
+@pytest.mark.slow
 async def test_a_type_without_the_bound_field_is_served_if_named(folder, temporal_address):
     named = ("--bind", "order_id=ord-77", "--type", "note", "--type", "unbound")
     async with connect(folder, temporal_address, *named) as client:
@@ -129,6 +131,7 @@ async def conversation(service, token):
         yield client
 
 
+@pytest.mark.slow
 async def test_one_service_keeps_many_conversations_apart(tmp_path, temporal_address, reference):
     async with serving(tmp_path, reference, temporal_address, every="1h", more=UPSTREAM) as service:
 

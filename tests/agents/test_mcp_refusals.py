@@ -182,6 +182,7 @@ async def test_a_refusal_is_believed_if_the_tool_cannot_have_acted(
     assert notebook.notes == made
 
 
+@pytest.mark.slow
 async def test_a_conversation_sees_every_page_and_outlasts_refusals(
     tmp_path, temporal_address, notebook
 ):

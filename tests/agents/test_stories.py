@@ -1,3 +1,5 @@
+import pytest
+
 from onceward.contrast.demos import approval, keys, refund, unknown
 from onceward.contrast.stage import staged
 
@@ -10,6 +12,7 @@ async def rows(story, folder, address):
     return [list(row.values())[1:] for row in summary["rows"]]
 
 
+@pytest.mark.slow
 async def test_a_crash_in_the_middle_of_a_refund(tmp_path, temporal_address):
     assert await rows(refund, tmp_path, temporal_address) == [
         ["360.00", 2],
@@ -19,6 +22,7 @@ async def test_a_crash_in_the_middle_of_a_refund(tmp_path, temporal_address):
     ]
 
 
+@pytest.mark.slow
 async def test_what_the_key_names(tmp_path, temporal_address):
     refused, repeat = "once, refused as a caller bug", "once, already_done"
     assert await rows(keys, tmp_path, temporal_address) == [
@@ -29,10 +33,12 @@ async def test_what_the_key_names(tmp_path, temporal_address):
     ]
 
 
+@pytest.mark.slow
 async def test_parked_for_a_person(tmp_path, temporal_address):
     assert await rows(approval, tmp_path, temporal_address) == [[1, True]] * 2
 
 
+@pytest.mark.slow
 async def test_unknown_on_waking(tmp_path, temporal_address):
     told = await rows(unknown, tmp_path, temporal_address)
     assert told == [["unknown", 1], ["done", 1], ["already_done", 1]]

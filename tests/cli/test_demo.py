@@ -38,6 +38,7 @@ def test_the_demo_shows_the_contrast_and_keeps_its_evidence(tmp_path):
     assert "no effect has the id" in unforked("inspect", "f" * 64, cwd=tmp_path, status=2).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("interrupt", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_demo_leaves_nothing_running(tmp_path, interrupt):
     with subprocess.Popen([*ONCEWARD, "demo"], cwd=tmp_path, stdout=subprocess.PIPE) as demo:

@@ -34,6 +34,7 @@ def test_help_imports_nothing_heavy():
     assert not {"fastapi", "httpx", "sqlalchemy", "temporalio"} & set(loaded)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [ASCII, {"PYTHONIOENCODING": "latin-1"}], ids=["C", "latin-1"])
 def test_text_survives_any_locale(tmp_path, env):
     unforked("init", cwd=tmp_path, env=env)

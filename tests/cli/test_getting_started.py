@@ -3,6 +3,7 @@ import re
 import sqlite3
 
 import httpx
+import pytest
 
 from onceward.local.processes import Child, free_port
 from tests.docs.pages import blocks
@@ -10,6 +11,7 @@ from tests.support.command import ONCEWARD, unforked
 from tests.support.waiting import eventually
 
 
+@pytest.mark.slow
 async def test_from_init_to_a_duplicate_on_embedded_temporal(tmp_path, reference, monkeypatch):
     env = {"ONCEWARD_HOME": str(tmp_path / "home")}
     config, port = tmp_path / "onceward.toml", free_port()

@@ -104,6 +104,7 @@ async def test_from_a_page_to_a_settled_effect(service, page):
     assert len(await service.reference.committed()) == 4
 
 
+@pytest.mark.slow
 async def test_enter_in_a_field_decides_nothing(service, page):
     waiting, doubt = await service.accepted("approved", "ORD-1"), await parked(service, "ORD-2")
     ended, done = await service.accepted("approved", "ORD-3"), await service.post("blind", "ORD-4")
@@ -138,6 +139,7 @@ async def test_enter_in_a_field_decides_nothing(service, page):
     assert [await service.made(f"ORD-{n}") for n in (1, 2, 3)] == [0, 1, 0]
 
 
+@pytest.mark.slow
 async def test_a_dry_run_is_held_to_the_rows_that_were_ticked(service, page):
     ids = [await parked(service, f"ORD-100{n}") for n in range(3)]
     await sign_in(service, page)
@@ -166,6 +168,7 @@ async def test_a_dry_run_is_held_to_the_rows_that_were_ticked(service, page):
     assert [(await service.effect(it))["state"] for it in ids[::2]] == ["AMBIGUOUS"] * 2
 
 
+@pytest.mark.slow
 async def test_a_bulk_approval_shows_all_that_it_approves(service, page):
     for n in range(52):
         last = await service.accepted("approved", f"ORD-{n}", note=f"{'x' * 200}{NASTY}")
@@ -178,6 +181,7 @@ async def test_a_bulk_approval_shows_all_that_it_approves(service, page):
     assert await page.locator("main b, script").count() == 0
 
 
+@pytest.mark.slow
 async def test_a_banner_says_once_what_was_done_and_to_which_effect(service, page):
     assert DONE.keys() == set(Verb)
     await service.accepted("approved", "<b>é{0};</b>")

@@ -1,6 +1,9 @@
+import pytest
+
 from onceward.contrast.bench import suite
 
 
+@pytest.mark.slow
 async def test_once_is_measured_with_the_watch_seeing_each_request(monkeypatch):
     monkeypatch.setattr(suite.ratios, "_rounds", lambda quick: 0)
     report = await suite.run(True, ["once"], print)
@@ -8,6 +11,7 @@ async def test_once_is_measured_with_the_watch_seeing_each_request(monkeypatch):
     assert report["comparisons"]["once"]["target"] == 0.92
 
 
+@pytest.mark.slow
 async def test_the_console_is_timed_on_an_aged_ledger(monkeypatch):
     monkeypatch.setattr(suite.costs, "AGED_QUICK", 1000)
     report = await suite.run(True, ["console"], print)

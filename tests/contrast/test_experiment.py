@@ -4,6 +4,8 @@ import subprocess
 import sys
 from decimal import Decimal
 
+import pytest
+
 from onceward import Onceward
 from onceward.contrast.experiment.results import HARMS
 from onceward.contrast.experiment.runner import until_a_breaker_opens
@@ -30,6 +32,7 @@ def costs_of(*arguments):
     return {cell: found for cell, found in costs.items() if found}
 
 
+@pytest.mark.slow
 def test_b5_duplicates_only_where_the_key_is_ignored(tmp_path):
     report = tmp_path / "report.html"
     chosen = ("--arms=b5,onceward", "--faults=response-lost,crash-after-commit", "--tiers=C1,c2")
@@ -43,6 +46,7 @@ def test_b5_duplicates_only_where_the_key_is_ignored(tmp_path):
     assert "crash-after-commit" in report.read_text()
 
 
+@pytest.mark.slow
 def test_an_outage_and_a_restore_that_nobody_declares_do_no_harm():
     chosen = ("--arms=no-key,onceward", "--faults=outage,undeclared-restore", "--tiers=C2")
     ran = contrast("--quick", "--json", *chosen)
@@ -52,6 +56,7 @@ def test_an_outage_and_a_restore_that_nobody_declares_do_no_harm():
     assert costs == [("no-key", "duplicates")] * 2
 
 
+@pytest.mark.slow
 def test_a_hidden_retry_and_a_refusal_after_the_write_fool_only_the_unguarded():
     arms, faults = "b5,once,one-attempt,onceward", "hidden-retry,refusal-after-write"
     assert costs_of(f"--arms={arms}", f"--faults={faults}", "--tiers=C2") == {
@@ -63,6 +68,7 @@ def test_a_hidden_retry_and_a_refusal_after_the_write_fool_only_the_unguarded():
     }
 
 
+@pytest.mark.slow
 def test_b5_refunds_an_order_that_exists_and_the_same_workflow_with_once_does_not():
     assert costs_of("--arms=b5,once", "--faults=attempts-run-out", "--tiers=C2,C3") == {
         ("attempts-run-out", "C2", "b5"): ["compensated", "misreported"],
@@ -71,12 +77,14 @@ def test_b5_refunds_an_order_that_exists_and_the_same_workflow_with_once_does_no
     }
 
 
+@pytest.mark.slow
 def test_once_meets_the_faults_that_need_the_harness_to_know_of_it():
     faults = "--faults=stale-authority,cancelled-branch,blind-probe,undeclared-restore"
     costs = costs_of("--arms=once", faults, "--tiers=C2")
     assert costs == {("blind-probe", "C2", "once"): ["parked"]}
 
 
+@pytest.mark.slow
 def test_an_arm_that_looks_first_meets_the_refusals_and_is_not_left_in_doubt_by_them():
     faults = "--faults=expired-key,stale-authority,cancelled-branch"
     ran = contrast("--quick", "--json", "--arms=wait-then-check", faults, "--tiers=C2")

@@ -43,6 +43,7 @@ def only(answer):
     return Present((Match(answer.id, answer.result),))
 
 
+@pytest.mark.slow
 async def test_a_lost_reply_and_a_kill_leave_one_issue_against_two(
     gitea, tmp_path, temporal_address
 ):
@@ -68,6 +69,7 @@ async def test_a_lost_reply_and_a_kill_leave_one_issue_against_two(
     assert summary[seat.ONCEWARD]["duplicate_rejected"]
 
 
+@pytest.mark.slow
 async def test_the_probe_finds_its_issue_among_200_open_or_closed(gitea, repository, connect):
     issues, path = connect(), f"/repos/{repository}/issues"
     made = await issues.send(outbound())

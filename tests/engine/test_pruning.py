@@ -135,6 +135,7 @@ async def test_events_of_a_whole_effect_still_cannot_be_deleted(shop):
         connection.exec_driver_sql("DELETE FROM onceward_events")
 
 
+@pytest.mark.slow
 async def test_the_command_archives_first_and_survives_a_kill_beside_traffic(
     shop, ledger_url, tmp_path
 ):

@@ -78,6 +78,7 @@ async def test_runs_cross_the_deploy(
         await replayer.replay_workflow(history)
 
 
+@pytest.mark.slow
 async def test_an_attempt_of_old_code_that_temporal_does_not_count(
     temporal_address, payments, queue, new, worker
 ):

@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
 from onceward.core.model.callers import Caller
@@ -14,6 +16,7 @@ from tests.support.pad import Refund
 from tests.support.programs import needed
 
 
+@pytest.mark.slow
 async def test_six_engines_share_three_connections(postgres):
     program, port = needed("pgbouncer"), free_port()
     name = postgres.new_database().rsplit("/", 1)[1]

@@ -43,6 +43,7 @@ async def console(service):
         yield submit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["command", "api", "console"])
 async def test_a_result_is_asked_for_checked_and_returned(bank, provider, service, console, way):
     provider.script["/deposit"] = [LOSE]

@@ -381,6 +381,7 @@ class Racing:
         return await workflow.execute_activity("pay", "A", **ONCE)
 
 
+@pytest.mark.slow
 async def test_running_workflows_replay_in_the_same_order_and_are_then_covered(
     temporal_address, sqlite_url
 ):

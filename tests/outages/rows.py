@@ -4,6 +4,7 @@ import asyncio
 import time
 from dataclasses import dataclass
 
+from onceward.core.protocol.breaker import FAILURES
 from onceward.testing.proxy import Action, Fault
 from tests.outages.rig import DONE, UNAVAILABLE, batch, counting, throttled, trickle
 from tests.support.waiting import eventually
@@ -24,6 +25,8 @@ async def unavailable(services, count, seconds, kind="blind"):
     down = services[0].proxy.down
     down["POST", kind] = down["GET", kind] = UNAVAILABLE
     await trickle(services, kind, count, seconds)
+    # On a busy machine the time can be up before the sends have begun.
+    await eventually(lambda: len(services[0].proxy.met(UNAVAILABLE, "POST")) >= FAILURES)
     return await _recover(services[0], kind, count, UNAVAILABLE)
 
 

@@ -8,6 +8,7 @@ from tests.support.service import SIGNED
 from tests.support.waiting import eventually
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "size"), [("blind", 3), ("probed", 1)])
 async def test_503s_park_few(tmp_path, reference, temporal_address, postgres, kind, size):
     ledgers = [postgres.new_database()] * size
@@ -17,6 +18,7 @@ async def test_503s_park_few(tmp_path, reference, temporal_address, postgres, ki
         assert sum(len(logged(each, "are held after failures")) for each in services) == 1
 
 
+@pytest.mark.slow
 async def test_retry_after_holds_the_backlog(tmp_path, reference, temporal_address):
     async with fleet(tmp_path, reference, temporal_address, None) as services:
         cost = await rows.throttling(services, 100, 3, retry_after=1)
@@ -24,6 +26,7 @@ async def test_retry_after_holds_the_backlog(tmp_path, reference, temporal_addre
     assert 1 <= cost.requests <= 40
 
 
+@pytest.mark.slow
 async def test_a_failing_probe_is_tried_a_few_at_a_time(tmp_path, reference, temporal_address):
     async with fleet(tmp_path, reference, temporal_address, None, edit=rows.wide) as services:
         cost = await rows.failing_probes(services, 40, 3, slow=2)
@@ -31,6 +34,7 @@ async def test_a_failing_probe_is_tried_a_few_at_a_time(tmp_path, reference, tem
     assert cost.probes <= 50
 
 
+@pytest.mark.slow
 async def test_an_open_breaker_shows_and_can_be_closed(tmp_path, reference, temporal_address):
     series, route = 'breaker_open{destination="blind"}', "/v1/controls/close-breaker"
     async with (

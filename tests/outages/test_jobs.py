@@ -80,6 +80,7 @@ async def service(folder, reference):
         yield http, doctor
 
 
+@pytest.mark.slow
 async def test_each_job_of_the_service_is_reported_and_run_again(tmp_path, reference, jobs, caplog):
     async with service(tmp_path, reference) as (http, doctor):
 
@@ -264,6 +265,7 @@ async def test_one_workflow_that_cannot_be_described_hides_no_other(tmp_path):
         assert [each.job for each in counter.engine.health.failing] == ["reconciler: owners"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it limits another process's files")
 async def test_a_full_disk_is_not_healthy(tmp_path, reference, temporal_address):
     """An imitation: no file of the service may grow past the size of the ledger's log."""

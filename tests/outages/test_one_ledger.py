@@ -17,6 +17,7 @@ async def id_of(url):
         return await ledger.read(facts.ledger_id)
 
 
+@pytest.mark.slow
 async def test_a_second_ledger_is_refused_until_it_is_switched_to(
     tmp_path, reference, temporal_address
 ):
@@ -65,6 +66,7 @@ async def test_a_url_that_lacks_its_search_path_finds_no_ledger(tmp_path, postgr
     assert "there is no ledger there" in refused.stderr
 
 
+@pytest.mark.slow
 async def test_the_settings_of_a_role_are_not_trusted(
     tmp_path, reference, temporal_address, postgres
 ):

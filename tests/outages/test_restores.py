@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack
 from itertools import count
 
 import psycopg
+import pytest
 
 from onceward.ledger.database import copy_sqlite
 from onceward.local.postgres import UNPRIVILEGED, Postgres
@@ -16,6 +17,7 @@ from tests.support.waiting import eventually
 DECLARED, SERIES = "a restore has declared itself", 'restore{declared_by="itself"}'
 
 
+@pytest.mark.slow
 async def test_a_sqlite_file_put_back_while_stopped(tmp_path, reference, temporal_address):
     async with fleet(tmp_path, reference, temporal_address, None) as [service]:
         ledger, backup = service.folder / "ledger.db", tmp_path / "backup.db"
@@ -59,6 +61,7 @@ def committed_on(server, name):
         return database.execute(query).fetchone()[0]
 
 
+@pytest.mark.slow
 async def test_a_lagging_replica_is_promoted_under_load(tmp_path, reference, temporal_address):
     async with AsyncExitStack() as stack:
         primary = await Postgres().start()

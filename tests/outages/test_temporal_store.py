@@ -114,6 +114,7 @@ def model(number):
     return types.new_class("Kind", (Effect,), named, lambda it: it.update(body))
 
 
+@pytest.mark.slow
 async def test_a_restore_is_noticed_with_200_types_and_20_workers(site):
     site.models = [*map(model, range(200))]
     for first in range(0, 200, 10):

@@ -4,6 +4,7 @@ from datetime import timedelta
 from decimal import Decimal
 from random import Random
 
+import pytest
 from temporalio import workflow
 
 from onceward import Budget, Effect, Identity, Onceward, perform_many
@@ -44,6 +45,8 @@ def setup(ledger, base_url):
     }
 
 
+@pytest.mark.slow
+@pytest.mark.slow
 async def test_the_providers_total_never_passes_the_limit(fleet):
     async def ask(*given):
         return await fleet.client.start_workflow(

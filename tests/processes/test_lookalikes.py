@@ -2,9 +2,12 @@
 
 import asyncio
 
+import pytest
+
 from tests.outages.rig import fleet
 
 
+@pytest.mark.slow
 async def test_of_fifty_callers_on_three_workers_one_is_sent(
     tmp_path, reference, temporal_address, postgres
 ):

@@ -3,6 +3,8 @@
 import asyncio
 import subprocess
 
+import pytest
+
 from onceward.core.model.controls import ControlKind, Target
 from onceward.core.model.states import Hold
 from onceward.core.protocol.operator_actions import Verb
@@ -32,6 +34,7 @@ async def under_load(fleet):
     return handles
 
 
+@pytest.mark.slow
 async def test_postgresql_restarts_under_load(tmp_path, temporal_address, proxy, reference):
     postgres = await Postgres().start()
     try:
@@ -50,6 +53,7 @@ async def test_postgresql_restarts_under_load(tmp_path, temporal_address, proxy,
         await postgres.remove()
 
 
+@pytest.mark.slow
 async def test_temporal_restarts_under_load(tmp_path, postgres, proxy, reference):
     port, url = free_port(), postgres.new_database()
     async with (

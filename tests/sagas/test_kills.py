@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack
 from datetime import timedelta
 from signal import SIGKILL
 
+import pytest
 from temporalio.client import Client
 
 from onceward import effect_id
@@ -22,6 +23,7 @@ from tests.support.waiting import eventually
 CASES = list(itertools.product(STEPS, Point, (True, False))) * 4
 
 
+@pytest.mark.slow
 async def test_each_charge_that_landed_is_refunded_once(tmp_path, temporal_address, ledger_url):
     seeded = random.Random(ledger_url.partition(":")[0])
     plans = {f"o{n}": case for n, case in enumerate(seeded.sample(CASES, len(CASES)))}

@@ -1,5 +1,6 @@
 """A marked secret goes through the service, and is looked for in all that comes out."""
 
+import pytest
 from aiohttp import web
 
 from tests.agents.test_mcp_gateway import conversation
@@ -34,6 +35,7 @@ pass = ["read"]
 """
 
 
+@pytest.mark.slow
 async def test_no_echo_is_stored_logged_or_told(tmp_path, temporal_address, reference, monkeypatch):
     async def issue(_):
         return web.json_response({"access_token": TOKEN, "token_type": "Bearer"})

@@ -32,6 +32,7 @@ def test_only_the_servers_commands_import_an_extra(tmp_path):
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=env, check=True)
 
 
+@pytest.mark.slow
 async def test_the_service_needs_no_mcp(tmp_path, reference_process, temporal_address, order):
     service = Service(tmp_path, reference_process, reference_process, temporal_address)
     service.env |= without(tmp_path, "mcp")

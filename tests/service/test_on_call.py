@@ -39,6 +39,7 @@ async def scrape(service):
     return {(s.name, *s.labels.values()): s.value for each in families for s in each.samples}
 
 
+@pytest.mark.slow
 async def test_bulk_is_a_dry_run_until_executed(service, order):
     ids = [await parked(service, f"{order}-{n}", order) for n in range(2)]
     await service.post("blind", f"{order}-done", scope=order)
@@ -53,6 +54,7 @@ async def test_bulk_is_a_dry_run_until_executed(service, order):
         assert await service.made(f"{order}-{number}") == 1
 
 
+@pytest.mark.slow
 async def test_a_bulk_resend_is_held_to_what_the_dry_run_showed(service, order):
     shown = [await parked(service, f"{order}-{n:02}", order) for n in range(29)]
     wanted, file = ("bulk", "resend", "--attention", "parked", "--scope", order), f"{order}.csv"

@@ -4,6 +4,7 @@ import json
 import signal
 
 import psycopg
+import pytest
 
 from onceward.local.processes import free_port
 from onceward.local.temporal import start_dev_server
@@ -12,6 +13,7 @@ from tests.support.service import serving
 from tests.support.waiting import eventually
 
 
+@pytest.mark.slow
 async def test_requests_are_accepted_with_temporal_down_and_outlive_a_crash(tmp_path, reference):
     port = free_port()
     async with serving(tmp_path, reference, f"127.0.0.1:{port}", tidy=False) as service:
@@ -31,6 +33,7 @@ async def test_requests_are_accepted_with_temporal_down_and_outlive_a_crash(tmp_
     assert len(await reference.committed()) == 2
 
 
+@pytest.mark.slow
 async def test_an_approval_outlives_its_worker(tmp_path, reference, temporal_address):
     async with serving(tmp_path, reference, temporal_address) as service:
         effect_id = await service.accepted("approved", "1")
@@ -45,6 +48,7 @@ async def test_an_approval_outlives_its_worker(tmp_path, reference, temporal_add
     assert [made.item["amount"] for made in await reference.committed()] == ["180.00"]
 
 
+@pytest.mark.slow
 async def test_a_worker_that_dies_before_its_claim_costs_nothing(
     tmp_path, reference, temporal_address, postgres
 ):
@@ -69,6 +73,7 @@ async def test_a_worker_that_dies_before_its_claim_costs_nothing(
     assert len(await reference.committed()) == 1
 
 
+@pytest.mark.slow
 async def test_a_ledger_that_turns_read_only_around_a_charge(
     tmp_path, reference, temporal_address, postgres
 ):

@@ -138,6 +138,7 @@ async def signed_in(service):
         yield http
 
 
+@pytest.mark.slow
 async def test_the_consoles_plan_is_finished_after_a_kill(own_service, order):
     service, orders = own_service, await parked_orders(own_service, order, 5)
     async with signed_in(service) as http:
@@ -169,6 +170,7 @@ async def test_the_consoles_plan_is_finished_after_a_kill(own_service, order):
     assert await made(service, orders) == [1] * 5
 
 
+@pytest.mark.slow
 async def test_the_commands_plan_is_finished_after_a_kill(own_service, order):
     service, orders = own_service, await parked_orders(own_service, order, 3)
     command = ("bulk", "resend", "--scope", order)

@@ -142,6 +142,7 @@ async def test_another_servers_404_is_an_error(service, body, monkeypatch):
         client.status("f" * 64)
 
 
+@pytest.mark.slow
 async def test_generated_requests_find_no_server_error(
     tmp_path, reference_process, temporal_address
 ):

@@ -43,6 +43,7 @@ async def bearing(service, token):
     return http
 
 
+@pytest.mark.slow
 async def test_no_route_leaks_or_changes_anything_for_a_stranger(service):
     held = await service.accepted("approved", SECRET_ORDER)
     await service.control("pause", target="effect", name=held)

@@ -85,6 +85,7 @@ async def deliver(service, event, secret=SECRET, age=0):
     return reply.status_code
 
 
+@pytest.mark.slow
 async def test_a_failure_long_after_is_shown_reopened_and_paid_once(service, order):
     told = (await service.post("refund.create", order)).json()
     assert (told["outcome"], told["progress"]) == ("committed", "pending")

@@ -131,6 +131,7 @@ def test_a_seed_replays_exactly():
     assert [World(seed).run() for seed in range(15)] == [World(seed).run() for seed in range(15)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(MUTANTS.keys() - NOT_CAUGHT))
 def test_it_notices_a_missing_rule(name, monkeypatch):
     report = hunt(name, monkeypatch, itertools.count(CAUGHT_BY[name]))

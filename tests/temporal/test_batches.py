@@ -86,6 +86,7 @@ async def test_large_effects_are_cut_to_fit_and_too_many_are_refused(temporal_ad
     assert (caught.value.cause.type, len(memory.effects)) == ("TooLarge", 30)
 
 
+@pytest.mark.slow
 async def test_a_kill_in_a_batch_of_1000_puts_only_the_sends_in_flight_in_doubt(
     tmp_path, temporal_address, ledger_url, proxy, reference
 ):
@@ -121,6 +122,7 @@ async def test_one_effect_with_no_route_stops_the_whole_batch(temporal_address, 
     assert memory.attempts == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("count", "letters", "length", "whole"),
     [

@@ -33,6 +33,7 @@ def test_the_workflow_imports_nothing_of_onceward():
     assert python("-c", check) == ["False"]
 
 
+@pytest.mark.slow
 async def test_a_few_transfers_conserve_the_money(tmp_path, postgres):
     planned = [plans.plan(SEED, number) for number in range(len(plans.MAIN))]
     report = await rig.run_all(tmp_path, planned, postgres, workers=1, patience=150)
