@@ -30,10 +30,12 @@ async def skip_held(engine: Engine, steps: Mapping[str, Step]) -> dict[str, Step
         now = await engine.ledger.now()
         for record in records:
             tx = Transaction(record, now, shared, {})
-            route = engine.routes[record.subject.effect_type]
-            if not_before := breaker.not_before(tx, route.declaration):
+            # A type that a deploy has dropped must not hold up the driver's other effects.
+            route = engine.routes.get(record.subject.effect_type)
+            if record.proof:
+                del due[record.effect_id]
+            elif route and (not_before := breaker.not_before(tx, route.declaration)):
                 held[not_before - now] = tx
-            if not_before or record.proof:
                 del due[record.effect_id]
     if held:
         first = held[min(held)]

@@ -172,7 +172,10 @@ def _with_progress(connection: Connection, row: PlanRow, now: float) -> StoredPl
 
 def _delete_old(connection: Connection, owner: str | None, now: float) -> None:
     expired = load(connection, select(PlanRow).where(PlanRow.updated_at <= now - KEPT_FOR))
-    surplus = _owned(connection, owner, now)[MAX_PER_OWNER - 1 :]
+    oldest = _owned(connection, owner, now)[MAX_PER_OWNER - 1 :]
+    # One that is half applied is the only list of what is left to do.
+    spent = (PlanState.DRY_RUN, PlanState.FINISHED)
+    surplus = [row for row in oldest if _with_progress(connection, row, now).state in spent]
     if ids := [row.id for row in expired + surplus]:
         connection.execute(delete(StepRow).where(col(StepRow.plan_id).in_(ids)))
         connection.execute(delete(PlanRow).where(col(PlanRow.id).in_(ids)))

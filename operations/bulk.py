@@ -158,7 +158,7 @@ async def load(operator: Operator, plan_id: str) -> StoredPlan:
     ledger = operator.ledger
     if found := await ledger.read(plans.get, ledger.database, plan_id, operator.principal.name):
         return found
-    raise UnknownPlan("This dry run is no longer kept. Make it again. Nothing was done.")
+    raise UnknownPlan("This dry run is no longer kept. Make it again, to see what is left to do.")
 
 
 async def unfinished(operator: Operator) -> list[StoredPlan]:

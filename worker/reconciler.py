@@ -96,7 +96,7 @@ class Reconciler:
                 with step("reconciler: owners"):
                     await self._notice_leavers(client, due)
                 with step("reconciler: signals"):
-                    await self._wake_the_stirred(client, due)
+                    await self._wake_those_with_work(client, due)
                 await self._visit_all(due)
             if len(due) < PAGE:
                 break
@@ -112,7 +112,7 @@ class Reconciler:
                 with step(name):
                     await chore()
 
-    async def _wake_the_stirred(self, client: Client, due: list[Record]) -> None:
+    async def _wake_those_with_work(self, client: Client, due: list[Record]) -> None:
         if needs_wake := [each.effect_id for each in due if each.open and each.open.needs_wake]:
             sleepers = await self._ledger.read(waiters.sleepers, needs_wake)
             await workflow_calls.wake(client, self._ledger, sleepers)

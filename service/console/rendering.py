@@ -31,15 +31,15 @@ _STATES = {
     None: "Not accepted",
 }
 _ATTENTION = {
-    Attention.APPROVAL: "ReadSet approval",
-    Attention.RELEASE: "ReadSet release",
+    Attention.APPROVAL: "Needs approval",
+    Attention.RELEASE: "Needs release",
     Attention.PARKED: "Parked",
     Attention.RESENDS_SPENT: "Out of resends",
     Attention.BLIND: "Blind probe",
     Attention.LOOKALIKE: "Looks like another",
     Attention.RENAMED: "Type renamed",
     Attention.UNOWNED: "Its caller has gone",
-    Attention.RESULT: "ReadSet its result",
+    Attention.RESULT: "Needs its result",
     Attention.FINDING: "Open finding",
 }
 

@@ -8,6 +8,8 @@ import pytest
 
 from onceward import Absent, Ambiguous, Destination, Indeterminate, Match, NotSent, Ok, Present
 from onceward.activities import not_before
+from onceward.activities.engine import Engine
+from onceward.activities.routes import Routes
 from onceward.activities.waiting import together
 from onceward.core.model.effects import intent_of
 from onceward.core.model.states import Hold
@@ -127,6 +129,17 @@ async def test_a_driver_asks_about_nothing_that_is_held_and_delivers_all_of_it(t
             delays = await attempt()
         assert (delays, sorted(map(int, provider.made))) == ([], list(range(60)))
         assert await attempt() == []
+
+
+async def test_a_type_that_a_deploy_has_dropped_holds_up_no_other_effect_of_its_driver(tmp_path):
+    async with counter_in(tmp_path, provider := Provider()) as counter:
+        provider.recover()
+        done, waiting = (intent_of(Refund(order_id=it), "acme") for it in ("done", "waiting"))
+        await counter.engine.perform(done, FIRST)
+        await counter.engine.accept(waiting, FIRST)
+        steps = dict.fromkeys([done.subject.effect_id, waiting.subject.effect_id])
+        due = await not_before.skip_held(Engine(counter.ledger, Routes({})), steps)
+        assert list(due) == [waiting.subject.effect_id]
 
 
 async def test_the_drivers_of_one_backlog_come_back_at_different_times(tmp_path):

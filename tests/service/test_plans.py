@@ -99,6 +99,14 @@ async def test_a_plan_is_its_makers_and_is_not_kept_for_ever(books, monkeypatch)
         await bulk.load(ana, hers.row.id)
 
 
+async def test_dry_runs_do_not_push_out_an_unfinished_plan(books, monkeypatch):
+    monkeypatch.setattr(plans, "MAX_PER_OWNER", 1)
+    begun = await saved(books, 1)
+    await books.ledger.run(plans.start, begun.row.id, "a run that was killed", 0)
+    await saved(books, 1)
+    assert [it.row.id for it in await bulk.unfinished(books.operator)] == [begun.row.id]
+
+
 @pytest.fixture
 async def own_service(tmp_path, reference_process, temporal_address):
     async with serving(tmp_path, reference_process, temporal_address) as running:
