@@ -66,6 +66,7 @@ async def test_from_a_page_to_a_settled_effect(service, page):
 
     await sign_in(service, page)
     await expect(page.locator("h1")).to_have_text("4 effects need a person")
+    await expect(page.locator(".links", has_text="Needs approval")).to_have_count(1)
 
     await page.get_by_label("Find an effect").fill(" ORD-123 ")
     await page.keyboard.press("Enter")
