@@ -3,6 +3,7 @@
 import uuid
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from datetime import timedelta
 
 from temporalio.client import Client
 from temporalio.service import RPCError
@@ -40,7 +41,14 @@ async def site(address, ledger_url, routes, workflows=(), reconcile=None, **clie
     queue = uuid.uuid4().hex
     known = [flows.Place, flows.TryPlace, flows.PlainActivity, *workflows]
     await plugin.engine.open()
-    async with Worker(client, task_queue=queue, workflows=known, activities=[flows.nothing]):
+    async with Worker(
+        client,
+        task_queue=queue,
+        workflows=known,
+        activities=[flows.nothing],
+        # The SDK warns if it cancels a reconciler's pass just as that ends.
+        graceful_shutdown_timeout=timedelta(seconds=5 if reconcile else 0),
+    ):
         yield Site(client, plugin, queue)
     if reconcile:
         with suppress(RPCError):
