@@ -30,6 +30,7 @@ from onceward.core.model.outcomes import Receipt, lacks_result, summary
 from onceward.core.model.states import OutcomeKind, State
 from onceward.core.protocol import withdrawal
 from onceward.core.protocol.next_actions import Result
+from onceward.core.protocol.transaction import Transaction
 from onceward.core.values import MAX_NAME, MAX_PAYLOAD_BYTES, brief
 from onceward.destinations.base import Outbound
 from onceward.destinations.function import id_of
@@ -220,12 +221,18 @@ class Guard(worker.Interceptor):
         if not guarded.results.needed:
             return [None]
         ledger, effect_id = self._engine.ledger, receipt.effect_id
-        wanted = partial(withdrawal.await_result, caller=call.caller)
-        stored = await ledger.apply(effect_id, lambda it: it.payloads.get(it.record.result or ""))
+        digest, stored = await ledger.apply(
+            effect_id, lambda tx: (tx.record.result, tx.payloads.get(tx.record.result or ""))
+        )
+
+        def ask_a_person(tx: Transaction) -> None:
+            if tx.record.result == digest:  # Otherwise a person has just given one.
+                withdrawal.await_result(tx, call.caller)
+
         if result := guarded.results.restored(stored):
             # A codec may shrink it, so it is tried all the same. A person can give a smaller one.
             if len(stored or "") > MAX_PAYLOAD_BYTES and activity.info().attempt > 1:
-                await ledger.apply(effect_id, wanted)
+                await ledger.apply(effect_id, ask_a_person)
             return result
         if guarded.declaration.probes and not call.found:
             clock, intent = asyncio.get_running_loop().time, call.intent
@@ -240,7 +247,7 @@ class Guard(worker.Interceptor):
             with suppress(LedgerUnavailable):  # The reconciler notices too.
                 await self._engine.leave(effect_id, call.caller)
         else:
-            await ledger.apply(effect_id, wanted)
+            await ledger.apply(effect_id, ask_a_person)
         return found[:1]
 
 

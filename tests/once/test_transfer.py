@@ -70,6 +70,29 @@ async def test_a_doubt_waits_for_a_person_and_their_result(opened, provider, loc
     await replays(run)
 
 
+async def test_a_result_given_just_before_it_is_asked_for_is_on_no_list(opened, provider):
+    provider.script["/deposit"] = [LOSE]
+    async with opened() as bank:
+        apply, asking, given = bank.ledger.apply, asyncio.Event(), asyncio.Event()
+
+        async def held(effect_id, change, *more):
+            if getattr(change, "__name__", "") == "ask_a_person":
+                asking.set()
+                await given.wait()
+            return await apply(effect_id, change, *more)
+
+        run = await bank.transfer()
+        await outlasts_its_attempts(run)
+        bank.ledger.apply = held
+        await bank.act(Verb.MARK_DONE, await bank.deposit(attention="parked"))
+        await asking.wait()
+        lacking = await bank.deposit(attention="result")
+        await bank.act(Verb.MARK_DONE, lacking, result={"id": "by hand", "note": "abc"})
+        given.set()
+        assert await run.result() == ["deposited", "by hand", 3]
+        assert await bank.listed() == []
+
+
 async def test_a_person_resends_or_abandons(opened, provider):
     provider.script["/deposit"] = [DROP, DROP]
     async with opened() as bank:
