@@ -222,6 +222,7 @@ async def test_the_probe_pages_through_localstripe(tmp_path):
         await stripe.close()
 
 
+@pytest.mark.slow
 async def test_scenario_a_leaves_one_partial_refund_against_two(
     tmp_path, temporal_address, monkeypatch
 ):

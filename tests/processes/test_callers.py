@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from onceward.contrast.stage import reset
 from onceward.core.model.controls import ControlKind, Target
 from onceward.core.model.states import Hold
@@ -10,6 +12,7 @@ from tests.processes.fleet import ON_CALL, results
 from tests.support.waiting import eventually
 
 
+@pytest.mark.slow
 async def test_a_hundred_callers_in_three_processes_make_one_effect(fleet):
     await fleet.workers(3, send_timeout=60)
     # The pause lines all of them up, and lifting it lets them go at once.

@@ -68,6 +68,7 @@ async def test_temporal_restarts_under_load(tmp_path, postgres, proxy, reference
         assert await fleet.made() == ALL_ONCE
 
 
+@pytest.mark.slow
 async def test_a_ledger_restored_from_an_older_dump(fleet, postgres):
     async def run(program, *arguments):
         command = [postgres.bin / program, *arguments]

@@ -53,6 +53,7 @@ async def thaw_once_parked(fleet, victim):
     await fleet.operator.notify([parked])
 
 
+@pytest.mark.slow
 async def test_a_claim_that_thaws_after_its_deadline_sends_nothing(fleet):
     victim, handles = await fleet.strike(Point.AFTER_CLAIM, SIGSTOP)
     await fleet.worker()
@@ -65,6 +66,7 @@ async def test_a_claim_that_thaws_after_its_deadline_sends_nothing(fleet):
     assert len(fleet.proxy.sends()) == len(KINDS)
 
 
+@pytest.mark.slow
 async def test_a_receipt_that_thaws_after_its_deadline_is_kept(fleet):
     victim, handles = await fleet.strike(Point.AFTER_SEND, SIGSTOP)
     await fleet.worker()
@@ -77,6 +79,7 @@ async def test_a_receipt_that_thaws_after_its_deadline_is_kept(fleet):
     assert await fleet.made() == ONE_EACH
 
 
+@pytest.mark.slow
 async def test_a_worker_frozen_inside_a_transaction_does_not_hold_up_the_others(fleet):
     victim, handles = await fleet.strike(Point.INSIDE_CLAIM, SIGSTOP)
     with psycopg.connect(fleet.url) as database:

@@ -17,6 +17,7 @@ def python(*arguments):
     return done.stdout.splitlines()
 
 
+@pytest.mark.slow
 def test_the_example_deposits_once_although_the_reply_is_lost():
     assert python("-m", "examples.transfer") == [
         "before: {'ada': 10000, 'ben': 0}",

@@ -216,6 +216,7 @@ async def test_a_ledger_from_a_newer_release_is_refused(ledger_url, tmp_path):
         assert await ledger.read(schema.revision) == "9999"
 
 
+@pytest.mark.slow
 async def test_processes_that_start_together_migrate_once(ledger_url):
     command = [sys.executable, "-c", MIGRATE, ledger_url]
     racers = [
