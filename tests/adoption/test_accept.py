@@ -88,7 +88,7 @@ async def test_a_kill_on_either_side_of_the_commit(shop):
         program = (sys.executable, "-m", "tests.adoption.shop", shop.url, moment)
         assert await (await asyncio.create_subprocess_exec(*program, cwd=ROOT)).wait() == -SIGKILL
     async with shop.working():
-        assert await shop.charges(1) == shop.controls_in_force() == ["after"]
+        assert await shop.charges(1) == shop.orders() == ["after"]
     assert await shop.ledger.history(effect_id(Charge(order_id="before"), scope="acme")) is None
 
 
@@ -104,7 +104,7 @@ async def test_rollbacks_and_repeats(shop):
         session.commit()
     assert await shop.ledger.read(outbox.count) == 2
     async with shop.working():
-        assert await shop.charges(1) == shop.controls_in_force() == ["kept"]
+        assert await shop.charges(1) == shop.orders() == ["kept"]
     with Session(shop.database) as session, pytest.raises(EffectConflict, match="amount"):
         accept(session, Charge(order_id="kept", amount=6), scope="acme")
 
@@ -120,7 +120,7 @@ async def test_an_async_session(shop):
             await end()
     await engine.dispose()
     async with shop.working():
-        assert await shop.charges(1) == shop.controls_in_force() == ["kept"]
+        assert await shop.charges(1) == shop.orders() == ["kept"]
 
 
 @pytest.mark.parametrize("schema", [None, "Once Ward"])
