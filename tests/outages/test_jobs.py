@@ -21,7 +21,7 @@ from onceward import Indeterminate, Onceward
 from onceward.activities.health import Health
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import intent_of
-from onceward.ledger import due_work, spending
+from onceward.ledger import spending, waiters
 from onceward.service.api import build_app
 from onceward.service.config import load
 from onceward.service.config.settings import Settings
@@ -211,8 +211,8 @@ async def in_doubt(counter, till, order, caller):
     [
         ("reconciler: drivers", Dispatcher, "restart"),
         ("reconciler: owners", workflow_calls, "gone"),
-        ("reconciler: signals", Reconciler, "_wake_the_stirred"),
-        ("reconciler: answers", due_work, "dismiss_settled"),
+        ("reconciler: signals", Reconciler, "_wake_those_with_work"),
+        ("reconciler: answers", waiters, "remove_settled_waiters"),
         ("reconciler: budgets", spending, "tidy"),
         ("sweep:till", reconciler, "sweep"),
         ("prune", Reconciler, "_prune"),
