@@ -11,6 +11,7 @@ from tests.support.command import ONCEWARD, ROOT, unforked
 EFFECT_ID = "0bb7e8d64711e0cc5ec277fb9bb64d3d321fdd53dd92b8ebb1752fde822785f5"
 
 
+@pytest.mark.slow
 def test_the_demo_shows_the_contrast_and_keeps_its_evidence(tmp_path):
     report = json.loads(unforked("demo", "--json", "--keep", cwd=tmp_path).stdout)
     assert report["summary"] == {

@@ -58,6 +58,7 @@ async def decide(page, action):
     await form.get_by_role("button").click()
 
 
+@pytest.mark.slow
 async def test_from_a_page_to_a_settled_effect(service, page):
     first, stale = await parked(service, "ORD-123"), await parked(service, "ORD-124")
     await parked(service, "ORD-125")

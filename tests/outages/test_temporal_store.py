@@ -225,7 +225,7 @@ async def test_sends_wait_and_say_why_while_the_copy_is_out_of_reach(site, monke
     original = getattr(TemporalStore, call)
 
     async def refusing(store, name, *given):
-        if "watermarks" in name:
+        if "marks" in name:
             raise RPCError("not allowed", RPCStatusCode.PERMISSION_DENIED, b"")
         return await original(store, name, *given)
 

@@ -98,7 +98,9 @@ NOT_CAUGHT = {
 }
 
 
-@pytest.mark.parametrize("first", range(0, 500, 125))
+@pytest.mark.parametrize(
+    "first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in (125, 250, 375))]
+)
 def test_the_promises_hold(first):
     reports = [World(seed).run() for seed in range(first, first + 125)]
     assert [str(report) for report in reports if report.violations] == []
