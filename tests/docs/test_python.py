@@ -25,7 +25,7 @@ PUBLIC = "from onceward import *; from onceward.agents import *"
 # What a page leaves to its reader, and this test does not supply.
 NOT_SUPPLIED = {
     *("arguments", "call", "context", "database", "find_refunds", "ledger_url", "on_event"),
-    *("FunctionTool", "order_id", "plugin", "text", "tool", "ToolContext", "web"),
+    *("CardClosed", "FunctionTool", "order_id", "plugin", "text", "tool", "ToolContext", "web"),
 }
 # What it leaves to its reader, but uses only in a function that no block calls.
 NOT_CALLED = {"Parcel", "provider", "SANDBOX_URL"}
