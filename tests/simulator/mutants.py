@@ -334,6 +334,11 @@ def a_restored_ledger_admits_no_doubt(*_):
     return []
 
 
+@mutant("every send that may exist is admitted", lambda p: p.restore)
+def only_the_ledgers_own_attempts_are_listed(original, tx, declared):
+    return [send for send in original(tx, declared) if send.cause is Cause.UNANSWERED]
+
+
 @mutant("every send that may exist is admitted", lambda p: p.withdrawals)
 def an_unanswered_send_is_left_off_the_list(original, tx, declared):
     return [send for send in original(tx, declared) if send.cause is not Cause.UNANSWERED]

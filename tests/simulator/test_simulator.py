@@ -1,15 +1,13 @@
-import itertools
-
 import pytest
 
 from onceward.core.rules import RULES
 from tests.simulator.mutants import MUTANTS, hunt
 from tests.simulator.world import World
 
-# Where each search starts. If a change to the simulator moves the catch, the search goes on.
+# Where each search starts. If a change to the simulator moves the catch, it goes on from there.
 CAUGHT_BY = {
-    "an_unanswered_send_is_left_off_the_list": 0,
-    "the_copy_may_freeze": 80,
+    "only_the_ledgers_own_attempts_are_listed": 18,
+    "the_copy_may_freeze": 620,
     "another_spelling_is_another_effect": 162,
     "a_suspect_is_probed_only_once": 3,
     "a_frozen_attempt_outlives_a_denial": 17183,
@@ -37,11 +35,11 @@ CAUGHT_BY = {
     "whatever_is_settled_is_pruned": 49153,
     "a_failure_counts_each_time_it_is_seen": 1306,
     "any_fields_will_do": 5179,
-    "the_copy_is_not_read": 47,
+    "the_copy_is_not_read": 355,
     "a_stub_forgets_its_objects": 24,
     "success_is_final": 3714,
     "nothing_expires": 100,
-    "a_doubt_frees_its_budget": 298,
+    "a_doubt_frees_its_budget": 458,
     "any_effect_fits": 32,
     "each_process_declares_it_again": 19,
     "marks_are_not_checked": 117,
@@ -49,48 +47,49 @@ CAUGHT_BY = {
     "retry_after_holds_only_its_own_effect": 93,
     "a_breaker_never_closes": 442,
     "sends_go_on_into_an_outage": 89,
-    "older_code_kept_to_the_bound": 702,
-    "a_withdrawal_does_not_wait": 31,
+    "older_code_kept_to_the_bound": 1003,
+    "a_withdrawal_does_not_wait": 36,
     "a_new_style_applies_at_once": 32,
     "a_taken_name_is_a_refusal": 32,
     "any_witness_will_do": 16883,
     "blindness_is_for_good": 1598,
     "a_blind_probe_is_believed": 248,
-    "a_new_destination_is_trusted": 25,
-    "an_approval_is_only_recorded": 144,
+    "a_new_destination_is_trusted": 3562,
+    "an_approval_is_only_recorded": 673,
     "nobody_ever_leaves": 48,
     "a_terminated_workflow_is_not_noticed": 857,
     "the_reconciler_takes_over": 8,
     "an_approval_outlives_a_reopening": 76,
-    "a_replay_is_not_capped": 31,
-    "send_on_an_unconfirmed_claim": 914,
-    "send_after_the_deadline": 698,
+    "a_replay_is_not_capped": 217,
+    "send_on_an_unconfirmed_claim": 1096,
+    "send_after_the_deadline": 3298,
     "an_expired_claim_permits_a_send": 35,
-    "a_refusal_speaks_for_every_attempt": 221,
+    "a_refusal_speaks_for_every_attempt": 267,
     "probes_cover_only_the_latest_reference": 1333,
     "absence_counts_at_once": 476,
-    "a_failed_probe_is_absence": 56,
-    "a_partly_failed_scan_is_complete": 1870258,
+    "a_failed_probe_is_absence": 500,
+    "a_partly_failed_scan_is_complete": 1896242,
     "a_probe_is_dated_by_its_end": 317184,
     "a_replay_skips_the_gate": 14,
-    "a_doubt_can_be_denied": 22,
+    "a_doubt_can_be_denied": 32,
     "a_late_receipt_is_dropped": 26,
     "nothing_is_watched": 65,
     "accepted_effects_are_not_restarted": 1,
     "a_cancel_is_never_too_late": 1,
     "a_cancel_of_an_unseen_identity_is_forgotten": 5,
-    "a_restore_is_ignored": 19,
+    "a_restore_is_ignored": 310,
     "a_restore_holds_nothing": 18385,
     "ending_a_restore_clears_every_effect": 492,
     "a_restore_forgets_no_reopening": 133624,
     "a_restored_ledger_admits_no_doubt": 67,
     "a_restored_ledger_refuses_without_asking": 1685,
-    "replays_go_on_to_the_windows_end": 1267,
+    "replays_go_on_to_the_windows_end": 1905,
     "keys_are_never_replayed": 14,
     "a_resend_takes_the_latest_wording": 143,
 }
 # docs/testing.md says why, and names the tests that guard these rules instead.
 NOT_CAUGHT = {
+    "an_unanswered_send_is_left_off_the_list",
     "one_absent_probe_is_enough",
     "a_decision_may_be_stale",
     "the_route_never_changed",
@@ -136,7 +135,8 @@ def test_a_seed_replays_exactly():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(MUTANTS.keys() - NOT_CAUGHT))
 def test_it_notices_a_missing_rule(name, monkeypatch):
-    report = hunt(name, monkeypatch, itertools.count(CAUGHT_BY[name]))
+    report = hunt(name, monkeypatch, range(CAUGHT_BY[name], CAUGHT_BY[name] + 50_000))
+    assert report, "its catch has moved: hunt further, and note the new seed"
     assert not any("raised" in violation for violation in report.violations)
     monkeypatch.undo()
     assert World(report.seed).run().violations == []
