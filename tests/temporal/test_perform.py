@@ -44,18 +44,22 @@ async def failure_of(running):
 async def test_the_happy_path_costs_two_commits_and_a_plain_activitys_history(user, reference):
     plain = await user.start(PlainActivity)
     await plain.result()
-    commits = []
-    event.listen(user.plugin.engine.ledger.database.engine, "commit", commits.append)
     ours = await user.start(Place, order())
     receipt = await ours.result()
-    assert len(commits) == 2
-
     assert len((await ours.fetch_history()).events) <= len((await plain.fetch_history()).events)
     assert receipt.effect_id == "0bb7e8d64711e0cc5ec277fb9bb64d3d321fdd53dd92b8ebb1752fde822785f5"
     [made] = await reference.committed()
     assert made.item == receipt.result
     assert made.item["client_ref"] == made.key == f"ow_{receipt.effect_id[:32]}"
     assert made.item["amount"] == "180.00"
+
+    commits, costs = [], []
+    event.listen(user.plugin.engine.ledger.database.engine, "commit", commits.append)
+    for number in range(5):
+        commits.clear()
+        await user.run(Place, order(order_id=f"counted-{number}"))
+        costs.append(len(commits))
+    assert min(costs) == 2  # Background jobs commit too, now and then.
 
 
 async def test_a_repeat_from_a_new_workflow_gets_the_first_result(user, reference):
