@@ -5,6 +5,7 @@ import math
 from collections import Counter, defaultdict
 
 from onceward import Outcome, OutcomeKind, State
+from onceward.core.model.answers import SightVerdict
 from onceward.core.model.possible_sends import name_is_taken
 from onceward.core.model.states import Attention, FindingKind, Hold
 from onceward.core.protocol.next_actions import Claim, Result
@@ -194,7 +195,12 @@ class Judge:
         # A block denies the requests that wait, accepted or not.
         blocked = plan.blocked and record.effect_id in self.denied_by_the_gate
         if promised and record.state is State.PERSISTED and not blocked:
-            waits = (Hold.RESENDS_SPENT, plan.approval and Hold.APPROVAL)
+            # A retry that the ledger can't explain is probed for first, and another effect's
+            # object shows neither presence nor absence.
+            unclear = plan.confusion == "another's" and (
+                record.generation.probes.blindness is SightVerdict.UNCLEAR
+            )
+            waits = (Hold.RESENDS_SPENT, plan.approval and Hold.APPROVAL, unclear and Hold.BLIND)
             self.require(record.hold in waits, "accepted, and never sent")
 
     def raced(self, records):

@@ -124,6 +124,12 @@ def test_a_witness_that_is_missed_inside_its_bound_is_no_finding():
     assert World(37483).run().violations == []
 
 
+def test_a_first_send_whose_probe_finds_anothers_object_waits_for_a_person():
+    world = World(36052)
+    assert world.run().violations == []
+    assert world.record(world.intents[0].subject.effect_id).attention == "blind"
+
+
 def test_every_rule_has_a_mutant():
     assert {mutant.rule for mutant in MUTANTS.values()} == RULES.keys()
 
