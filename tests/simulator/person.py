@@ -165,6 +165,8 @@ class Person:
                 self.resent.discard(effect_id)
                 self.cancelled.discard(effect_id)
                 self.forgotten_reopenings += self.doomed
+                if record.pruned:  # It is for the next request, and each one counts as that.
+                    world.judge.waiting[effect_id].clear()
             elif then_reopen and verb in (
                 Verb.REVERSE,
                 Verb.ABANDON,

@@ -130,6 +130,19 @@ def test_a_first_send_whose_probe_finds_anothers_object_waits_for_a_person():
     assert world.record(world.intents[0].subject.effect_id).attention == "blind"
 
 
+def test_a_failure_behind_a_replayed_reply_is_noticed():
+    world = World(85105)
+    assert world.run().violations == []
+    assert world.record(world.intents[1].subject.effect_id).progress == "failed"
+
+
+def test_a_tombstone_that_is_reopened_is_sent_once_by_the_next_request():
+    world = World(50475)
+    assert world.run().violations == []
+    [made] = world.provider.live(world.intents[0].subject.effect_id)
+    assert [it.result for it in world.transfers.all if it.request_id == made.sender] == [made.id]
+
+
 def test_every_rule_has_a_mutant():
     assert {mutant.rule for mutant in MUTANTS.values()} == RULES.keys()
 

@@ -453,6 +453,10 @@ class World:
             if all(ended) and not self.operator.approve_all():
                 break
             await asyncio.sleep(5)
+        if any(it.progress == "pending" and self.provider.failed(it.effect_id) for it in outcomes):
+            # A replay gives the stored reply, and only the next probe can show what came of it.
+            await asyncio.sleep(15)
+            outcomes = await self._perform(self.intents, last, 0)
         for effect_id, told in zip(ids, outcomes, strict=True):
             self.judge.finished(self.record(effect_id), told)
             self.judge.require(self.store.restores() <= self.restores, "a false alarm of a restore")
