@@ -16,7 +16,7 @@ from onceward.core.model.fold import apply
 from onceward.core.model.record import Record, Source
 from onceward.core.model.states import OPEN, Hold
 from onceward.core.model.stored import FORMAT
-from onceward.core.protocol import reversal
+from onceward.core.protocol import pruning, reversal
 from onceward.core.protocol.next_actions import Claim, Result
 from onceward.core.protocol.transaction import Transaction
 from onceward.ledger import keys, rows, tombstones, witnesses
@@ -90,8 +90,8 @@ class _Effect:
     @property
     def changed(self) -> bool:
         """It has new events or a new visit, or was folded again from a row of an older format."""
-        if self.tombstone:  # A repeat is answered, and is no reason to bring it back.
-            return not all(isinstance(entry.event, events.Decided) for entry in self.entries)
+        if self.tombstone:
+            return any(pruning.must_be_stored(entry.event) for entry in self.entries)
         current = self.row is None or self.row[2].startswith(f'{{"format":{FORMAT},')
         return bool(self.entries or self.visit_at) or not current
 

@@ -41,6 +41,7 @@ from onceward.core.model.record import (
     Service,
     Source,
     Workflow,
+    answer_key,
 )
 from onceward.core.model.rehydration import rehydrate
 from onceward.core.model.states import OPEN, FindingKind, Hold, OutcomeKind, Stage, State
@@ -67,10 +68,6 @@ def fold(effect_id: str, entries: Iterable[Entry]) -> Record:
     for entry in entries:
         apply(record, entry.event, entry.at)
     return record
-
-
-def answer_key(request_id: str, outcome: OutcomeKind) -> str:
-    return f"{outcome}:{request_id}"
 
 
 def apply(record: Record, event: Event, at: float) -> State | None:
@@ -181,10 +178,11 @@ def _decided(record: Record, waiting: Open, event: events.Decided) -> None:
             -RECENT_ANSWERS:
         ]
     if outcome is OutcomeKind.DENIED:
+        _drop_rival(waiting, caller)
         if others := tuple(each for each in record.accepted if each != caller):
             waiting.owner = Service(others)
         elif record.asked_by(caller):
-            rival = None if waiting.rival == caller else waiting.rival
+            rival = waiting.rival
             waiting.owner, waiting.rival, waiting.needs_wake = Nobody(rival), None, bool(rival)
             waiting.held = waiting.held if rival else None
     elif not (outcome and outcome.final):
@@ -193,6 +191,12 @@ def _decided(record: Record, waiting: Open, event: events.Decided) -> None:
             waiting.owner, waiting.needs_wake = Workflow(caller), False
         elif not record.asked_by(caller) and not (waiting.rival and waiting.rival.covers(caller)):
             waiting.rival = caller
+
+
+@rule("a denied request takes no owner's place")
+def _drop_rival(waiting: Open, caller: Caller) -> None:
+    if waiting.rival == caller:
+        waiting.rival = None
 
 
 @rule("a withdrawn request stays withdrawn")

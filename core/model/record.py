@@ -209,6 +209,10 @@ class LastClaim(Frozen, frozen=True):
     """The latest deadline of any claim."""
 
 
+def answer_key(request_id: str, outcome: OutcomeKind) -> str:
+    return f"{outcome}:{request_id}"
+
+
 class Record(Stored):
     format: int
     subject: Subject

@@ -2,7 +2,17 @@
 
 from onceward.core.model import events
 from onceward.core.model.identity import reference_of
-from onceward.core.model.record import Cancel, Ending, Failure, Proof, Record, Seen, Source
+from onceward.core.model.record import (
+    Cancel,
+    Ending,
+    Failure,
+    Proof,
+    Record,
+    Seen,
+    Source,
+    answer_key,
+)
+from onceward.core.model.states import OutcomeKind
 
 
 def rehydrate(record: Record, event: events.Pruned, at: float) -> None:
@@ -22,13 +32,14 @@ def rehydrate(record: Record, event: events.Pruned, at: float) -> None:
         record.stamps |= {reference: made.stamp} if made.stamp else {}
         record.reversals += made.undone
     record.undone = {by: Proof(Source.PROBE, *it, at=at) for by, it in tombstone.undone.items()}
+    record.withdrawn, record.workflow = [*tombstone.withdrawn], tombstone.workflow
+    record.recent_answers = [answer_key(it, OutcomeKind.DENIED) for it in tombstone.denied]
     if tombstone.end:
         ending, reason = tombstone.end
         if ending in ("cancelled", "withdrawn"):
             current.end = Cancel(reason, renewable=ending == "withdrawn")
         else:
             current.end = Failure(Ending(ending), reason)
-        record.withdrawn, record.workflow = [*tombstone.withdrawn], tombstone.workflow
     else:
         number, id_ = tombstone.standing or (
             tombstone.made[0].reopening,

@@ -34,4 +34,6 @@ class Tombstone(
     """The reference and id of each object that another effect has reversed."""
     withdrawn: tuple[str, ...] = ()
     workflow: str | None = None
-    """Both as in the record, and only of an effect that does not stand."""
+    """Only of an effect that does not stand."""
+    denied: tuple[str, ...] = ()
+    """Request ids. These and the withdrawn ones may not send after a reopening either."""

@@ -4,9 +4,9 @@ from onceward.core.model import events, outcomes
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import Intent, Route
 from onceward.core.model.events import Check
-from onceward.core.model.fold import RECENT_ANSWERS, answer_key
+from onceward.core.model.fold import RECENT_ANSWERS
 from onceward.core.model.outcomes import Outcome
-from onceward.core.model.record import Record
+from onceward.core.model.record import Record, answer_key
 from onceward.core.model.states import State
 from onceward.core.protocol import gate, next_actions, restore
 from onceward.core.protocol.gate import Permission

@@ -9,9 +9,8 @@ from onceward.core.model.callers import Caller, lineage
 from onceward.core.model.controls import ControlKind, Target
 from onceward.core.model.effects import EffectType, Intent
 from onceward.core.model.events import Check, CheckName, Held, Verdict
-from onceward.core.model.fold import answer_key
 from onceward.core.model.limits import Approval
-from onceward.core.model.record import Record
+from onceward.core.model.record import Record, answer_key
 from onceward.core.model.states import APPROVABLE, Hold, OutcomeKind
 from onceward.core.protocol import budgets
 from onceward.core.protocol.transaction import Spent, Transaction

@@ -1,8 +1,9 @@
 """Shrinking a settled effect to what a repeat, a search and a sweep need."""
 
+from onceward.core.model import events
 from onceward.core.model.possible_sends import any_clearable, in_record
 from onceward.core.model.record import Failure, Record
-from onceward.core.model.states import Stage
+from onceward.core.model.states import OutcomeKind, Stage
 from onceward.core.model.tombstones import Made, Tombstone
 from onceward.core.protocol import operator_actions
 from onceward.core.rules import rule
@@ -52,5 +53,19 @@ def tombstone_of(record: Record) -> Tombstone:
         record.generation.unverified,
     )
     undone = {by: (it.reference, it.destination_id) for by, it in record.undone.items()}
-    asked = ((*record.withdrawn,), record.workflow) if ended else ((), None)
+    asked = ((*record.withdrawn,), record.workflow if ended else None, _denied(record))
     return Tombstone(record.subject.identity, material, *history, record.reverses, undone, *asked)
+
+
+@rule("a tombstone still knows who was denied")
+def _denied(record: Record) -> tuple[str, ...]:
+    answers = (key.partition(":") for key in record.recent_answers)
+    return tuple(request_id for kind, _, request_id in answers if kind == OutcomeKind.DENIED)
+
+
+@rule("a tombstone's denial is stored")
+def must_be_stored(event: events.Event) -> bool:
+    """Whether it brings a pruned effect back. A repeat is only answered."""
+    if not isinstance(event, events.Decided):
+        return True
+    return event.outcome is OutcomeKind.DENIED and event.caller.workflow_id is not None

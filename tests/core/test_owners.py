@@ -4,9 +4,15 @@ import pytest
 
 from onceward import Authority
 from onceward.core.errors import ActionRefused
+from onceward.core.model import events
 from onceward.core.model.callers import Caller
+from onceward.core.model.controls import ControlKind, Target
+from onceward.core.model.record import Nobody, Record
 from onceward.core.protocol import operator_actions, transitions
+from onceward.core.protocol.next_actions import Claim
 from onceward.core.protocol.operator_actions import Detail, Verb
+from onceward.core.protocol.pruning import tombstone_of
+from onceward.core.protocol.transaction import Transaction
 from tests.support.pad import ANA, Pad, Refund
 
 BRIEF = Caller("brief", Authority("grant", datetime.fromtimestamp(1010, UTC)))
@@ -24,6 +30,27 @@ def test_a_denied_owner_leaves_the_effect_listed_for_another_caller():
     assert pad.ask(BRIEF).outcome.kind == "denied"
     pad.apply(operator_actions.act, Verb.APPROVE, ANA, pad.record.version, Detail())
     assert pad.record.accepted == (Caller("plain"),)
+
+
+def test_a_request_that_was_denied_does_not_take_a_denied_owners_place():
+    pad, owner, second = Pad(Large), Caller("owner"), Caller("second", workflow_id="second")
+    pad.ask(owner)
+    pad.ask(second)
+    pad.control(ControlKind.BLOCK, Target.ALL)
+    assert [pad.ask(it).outcome.kind for it in (second, owner)] == ["denied"] * 2
+    assert pad.record.owner == Nobody()
+
+
+def test_a_tombstone_keeps_a_denied_request_denied_after_a_reopening():
+    pad, frozen = Pad(), Caller("frozen", workflow_id="frozen")
+    pad.apply(operator_actions.cancel, subject := pad.intent().subject, ANA)
+    assert pad.ask(frozen).outcome.kind == "denied"
+    pad.entries.clear()
+    tombstone, pad.record = tombstone_of(pad.record), Record.blank(subject.effect_id)
+    pad.apply(Transaction.emit, events.Pruned(subject, "shop", tombstone))
+    pad.apply(operator_actions.act, Verb.REOPEN, ANA, pad.record.version, Detail())
+    assert pad.ask(frozen).outcome.kind == "denied"
+    assert isinstance(pad.ask(Caller("next", workflow_id="next")), Claim)
 
 
 def test_an_approval_that_could_send_nothing_says_so():

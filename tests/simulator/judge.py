@@ -178,7 +178,12 @@ class Judge:
         self.require(record.state is not State.AMBIGUOUS or not provable, "left in doubt")
         if len(live) > 1:
             self.require(record.classification is FindingKind.DUPLICATE, "an unreported duplicate")
-        self.require(len(live) > 1 or record.copies <= 1, "a duplicate that does not exist")
+        # With no probe, only the receipt's own object is followed.
+        unfollowed = (
+            self.world.provider.failed(record.effect_id) if plan.by_id and not plan.probes else []
+        )
+        standing = len(live) + len(unfollowed)
+        self.require(standing > 1 or record.copies <= 1, "a duplicate that does not exist")
         if record.accepted and record.state is State.PERSISTED:
             self.require(record.hold and record.hold.needs_person, "accepted, and left waiting")
         if plan.outage == "errors" and plan.window == 12 and record.attempts_in_doubt:

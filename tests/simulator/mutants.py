@@ -439,6 +439,21 @@ def a_frozen_attempt_outlives_a_denial(*_):
     return False
 
 
+@mutant("a denied request takes no owner's place", lambda p: p.blocked and not p.guarded)
+def a_denied_request_stays_next_in_line(*_):
+    pass
+
+
+@mutant("a tombstone still knows who was denied", lambda p: p.prunings and p.rates["freeze"] > 0.02)
+def pruning_forgets_a_denial(*_):
+    return ()
+
+
+@mutant("a tombstone's denial is stored", lambda p: p.prunings and p.rates["freeze"] > 0.02)
+def a_tombstone_denies_without_a_record(_, event):
+    return not isinstance(event, events.Decided)
+
+
 @mutant("a forgotten send may have had other fields", lambda p: p.picky and not p.window)
 async def any_fields_will_do(*_):
     return False

@@ -7,6 +7,8 @@ from tests.simulator.world import World
 # Where each search starts. If a change to the simulator moves the catch, it goes on from there.
 CAUGHT_BY = {
     "only_the_ledgers_own_attempts_are_listed": 18,
+    "a_denied_request_stays_next_in_line": 94435,
+    "a_tombstone_denies_without_a_record": 92289,
     "the_copy_may_freeze": 620,
     "another_spelling_is_another_effect": 162,
     "a_suspect_is_probed_only_once": 3,
@@ -90,6 +92,7 @@ CAUGHT_BY = {
 # docs/testing.md says why, and names the tests that guard these rules instead.
 NOT_CAUGHT = {
     "an_unanswered_send_is_left_off_the_list",
+    "pruning_forgets_a_denial",
     "one_absent_probe_is_enough",
     "a_decision_may_be_stale",
     "the_route_never_changed",
@@ -141,6 +144,11 @@ def test_a_tombstone_that_is_reopened_is_sent_once_by_the_next_request():
     assert world.run().violations == []
     [made] = world.provider.live(world.intents[0].subject.effect_id)
     assert [it.result for it in world.transfers.all if it.request_id == made.sender] == [made.id]
+
+
+@pytest.mark.parametrize("seed", [92289, 94435])
+def test_nothing_is_sent_for_a_workflow_that_was_denied(seed):
+    assert World(seed).run().violations == []
 
 
 def test_every_rule_has_a_mutant():
