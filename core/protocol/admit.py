@@ -7,7 +7,7 @@ from onceward.core.model.events import Check
 from onceward.core.model.fold import RECENT_ANSWERS
 from onceward.core.model.outcomes import Outcome
 from onceward.core.model.record import Record, answer_key
-from onceward.core.model.states import State
+from onceward.core.model.states import OutcomeKind, State
 from onceward.core.protocol import gate, next_actions, restore
 from onceward.core.protocol.gate import Permission
 from onceward.core.protocol.next_actions import Probe, Result
@@ -58,8 +58,10 @@ def admit(
             return allowed
         outcome = next_actions.current_outcome(tx, route, caller.request_id)
         sender = record.sender and record.sender.request_id
-        if caller.request_id == (record.proof.request_id if record.proof else sender):
-            return Result(outcome)  # The sender's own retry is not a repeat.
+        own = caller.request_id == (record.proof.request_id if record.proof else sender)
+        # The sender's own retry is not a repeat. A denial is recorded, so that it stands.
+        if own and outcome.kind is not OutcomeKind.DENIED:
+            return Result(outcome)
     record_decision(tx, allowed, outcome, intent)
     return Result(outcome)
 

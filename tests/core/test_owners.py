@@ -2,7 +2,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from onceward import Authority
+from onceward import Authority, NotSent
 from onceward.core.errors import ActionRefused
 from onceward.core.model import events
 from onceward.core.model.callers import Caller
@@ -41,8 +41,11 @@ def test_a_request_that_was_denied_does_not_take_a_denied_owners_place():
     assert pad.record.owner == Nobody()
 
 
-def test_a_tombstone_keeps_a_denied_request_denied_after_a_reopening():
+@pytest.mark.parametrize("had_claimed", [False, True])
+def test_a_tombstone_keeps_a_denied_request_denied_after_a_reopening(had_claimed):
     pad, frozen = Pad(), Caller("frozen", workflow_id="frozen")
+    if had_claimed:
+        pad.answer(pad.ask(frozen), NotSent("429"))
     pad.apply(operator_actions.cancel, subject := pad.intent().subject, ANA)
     assert pad.ask(frozen).outcome.kind == "denied"
     pad.entries.clear()

@@ -178,11 +178,7 @@ class Judge:
         self.require(record.state is not State.AMBIGUOUS or not provable, "left in doubt")
         if len(live) > 1:
             self.require(record.classification is FindingKind.DUPLICATE, "an unreported duplicate")
-        # With no probe, only the receipt's own object is followed.
-        unfollowed = (
-            self.world.provider.failed(record.effect_id) if plan.by_id and not plan.probes else []
-        )
-        standing = len(live) + len(unfollowed)
+        standing = len(live) + len(self._failed_unseen(record))
         self.require(standing > 1 or record.copies <= 1, "a duplicate that does not exist")
         if record.accepted and record.state is State.PERSISTED:
             self.require(record.hold and record.hold.needs_person, "accepted, and left waiting")
@@ -207,6 +203,15 @@ class Judge:
             )
             waits = (Hold.RESENDS_SPENT, plan.approval and Hold.APPROVAL, unclear and Hold.BLIND)
             self.require(record.hold in waits, "accepted, and never sent")
+
+    def _failed_unseen(self, record):
+        """With no probe, only the receipt's own object is followed, and not a second one."""
+        if not (self.plan.by_id and record.proof) or self.plan.probes:
+            return []
+        failed, proof = self.world.provider.failed(record.effect_id), record.proof
+        return [
+            it for it in failed if it.reference == proof.reference and it.id != proof.destination_id
+        ]
 
     def raced(self, records):
         shared = all(record.proof for record in records)
