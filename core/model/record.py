@@ -435,7 +435,7 @@ class Record(Stored):
 
     def refused(self, request_id: str) -> bool:
         """Whether this request has had its final answer, which is that it did not happen."""
-        outcome = (f"{kind}:{request_id}" for kind in (OutcomeKind.DENIED, OutcomeKind.CONFLICT))
+        outcome = (answer_key(request_id, it) for it in (OutcomeKind.DENIED, OutcomeKind.CONFLICT))
         closed = self.renewable and request_id in self.withdrawn
         return (
             closed
