@@ -2,7 +2,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from onceward import Authority, NotSent
+from onceward import Authority, NotSent, Ok
 from onceward.core.errors import ActionRefused
 from onceward.core.model import events
 from onceward.core.model.callers import Caller
@@ -20,6 +20,12 @@ BRIEF = Caller("brief", Authority("grant", datetime.fromtimestamp(1010, UTC)))
 
 class Large(Refund, name="refund.large", approval=True):
     pass
+
+
+def prune(pad):
+    subject, tombstone = pad.record.subject, tombstone_of(pad.record)
+    pad.entries, pad.record = [], Record.blank(subject.effect_id)
+    pad.apply(Transaction.emit, events.Pruned(subject, "shop", tombstone))
 
 
 def test_a_denied_owner_leaves_the_effect_listed_for_another_caller():
@@ -46,14 +52,22 @@ def test_a_tombstone_keeps_a_denied_request_denied_after_a_reopening(had_claimed
     pad, frozen = Pad(), Caller("frozen", workflow_id="frozen")
     if had_claimed:
         pad.answer(pad.ask(frozen), NotSent("429"))
-    pad.apply(operator_actions.cancel, subject := pad.intent().subject, ANA)
+    pad.apply(operator_actions.cancel, pad.intent().subject, ANA)
     assert pad.ask(frozen).outcome.kind == "denied"
-    pad.entries.clear()
-    tombstone, pad.record = tombstone_of(pad.record), Record.blank(subject.effect_id)
-    pad.apply(Transaction.emit, events.Pruned(subject, "shop", tombstone))
+    prune(pad)
     pad.apply(operator_actions.act, Verb.REOPEN, ANA, pad.record.version, Detail())
     assert pad.ask(frozen).outcome.kind == "denied"
     assert isinstance(pad.ask(Caller("next", workflow_id="next")), Claim)
+
+
+def test_a_tombstone_of_what_another_sent_keeps_a_request_withdrawn():
+    pad, frozen = Pad(), Caller("frozen", workflow_id="frozen", activity="pay")
+    assert pad.apply(transitions.give_up, pad.route, pad.intent(), frozen).withdrawn
+    pad.answer(pad.ask(), Ok("obj_1"))
+    prune(pad)
+    for verb in (Verb.REVERSE, Verb.REOPEN):
+        pad.apply(operator_actions.act, verb, ANA, pad.record.version, Detail())
+    assert pad.ask(frozen).outcome.kind == "denied"
 
 
 def test_an_approval_that_could_send_nothing_says_so():
