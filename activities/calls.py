@@ -101,7 +101,8 @@ def storable(destination: Destination, made: Made, reference: str | None) -> Mat
         made = _VARIABLES.scrub_object(made, destination.declaration.progress)
     id_ = None if made.id is None else brief(str(made.id), MAX_NAME)
     flaw = made.flaw if isinstance(made, Match) else None
-    return Match(id_, capped_result(made.result), reference, _status(destination, made), flaw)
+    status = _status(destination, made)
+    return Match(id_, capped_result(made.result), reference, status, flaw, made.bare)
 
 
 def _status(destination: Destination, made: answers.Ok | Match) -> str | None:
@@ -149,7 +150,7 @@ def _storable(destination: Destination, answer: Answer) -> Answer:
     match answer:
         case answers.Ok():
             made = storable(destination, answer, None)
-            return answers.Ok(made.id, made.result, made.status)
+            return answers.Ok(made.id, made.result, made.status, made.bare)
         case answers.NotSent():
             delay = answer.retry_after
             stated = min(delay, LONGEST_RETRY_AFTER) if delay and delay > 0 else None

@@ -6,17 +6,18 @@ import logging
 import math
 import secrets
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from onceward.activities import calls, tracing
+from onceward.activities import calls, object_ids, tracing
 from onceward.activities.health import Health
 from onceward.activities.limiter import Limiter
 from onceward.activities.probing import Prober
 from onceward.activities.routes import Routes
-from onceward.core.errors import InvalidEffect, LedgerUnavailable
+from onceward.core.errors import CodecFailed, InvalidEffect, LedgerUnavailable
 from onceward.core.messages import SYSTEM_QUEUE_SUFFIX, Reach
-from onceward.core.model.answers import Ambiguous, Answer, Exists, NotSent, Ok
+from onceward.core.model.answers import Ambiguous, Answer, Exists, HttpRequest, NotSent, Ok
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import Intent, Route
 from onceward.core.model.identity import Subject
@@ -40,7 +41,6 @@ Decide = Callable[[Transaction, str], NextAction]
 RECEIPT_PATIENCE = 300.0
 # At shutdown, how long after the last send deadline the receipts may take.
 DRAIN_GRACE = 5.0
-_ANSWER, _FAILURE = ReadSet(fields=False), ReadSet(fields=False, failure=True)
 
 
 class Engine:
@@ -306,7 +306,7 @@ class Engine:
             answer = Ambiguous("no answer before the send deadline")
             self._spawn(self._record_late(route, claim, sending, watch))
         if isinstance(answer, Ambiguous):
-            about = _about(claim, reason=answer.reason)
+            about = _about(claim, "encoded" if claim.salt and route.quotes else answer.reason)
             log.warning("the send of %s is in doubt", claim.subject.effect_id[:12], extra=about)
         return answer, watch
 
@@ -320,23 +320,43 @@ class Engine:
     async def _record(
         self, route: Route, claim: Claim, answer: Answer, watch: Watch | None
     ) -> Outcome:
-        requests = watch.requests if watch else ()
-        change = partial(
-            evidence.record_answer, route=route, claim=claim, answer=answer, requests=requests
-        )
-        waited, pause, failed = 0.0, 0.05, isinstance(answer, Ambiguous | NotSent)
-        read_set = _FAILURE if failed else _ANSWER
-        if isinstance(answer, Ok) and answer.id and route.declaration.probes:
-            read_set = ReadSet(fields=False, receipt=(route.destination, answer.id))
+        waited, pause, requests = 0.0, 0.05, watch.requests if watch else ()
         while True:
             try:
-                return await self.ledger.apply(claim.subject.effect_id, change, read_set)
+                return await self._try_to_record(route, claim, answer, requests)
             except LedgerUnavailable as error:
                 if waited >= RECEIPT_PATIENCE:
                     log.error("answer not recorded", extra=_about(claim, reason=str(error)))
                     raise
             await asyncio.sleep(pause)
             waited, pause = waited + pause, min(pause * 2, 1.0)
+
+    async def _try_to_record(
+        self, route: Route, claim: Claim, answer: Answer, requests: tuple[HttpRequest, ...]
+    ) -> Outcome:
+        ledger, receipt = self.ledger, None
+        if isinstance(answer, Ok):
+            [answer] = await object_ids.salted(ledger, route.destination, claim.salt, [answer])
+            if answer.id and route.declaration.probes:
+                receipt = (route.destination, answer.id)
+        failed = isinstance(answer, Ambiguous | NotSent)
+        read_set = ReadSet(fields=False, failure=failed, receipt=receipt, salt=claim.salt)
+        change = partial(
+            evidence.record_answer, route=route, claim=claim, answer=answer, requests=requests
+        )
+        try:
+            return await ledger.apply(claim.subject.effect_id, change, read_set)
+        except CodecFailed:
+            await self._record_without_codec(claim, change, read_set)
+            raise
+
+    @rule("an answer does not wait for a codec")
+    async def _record_without_codec(
+        self, claim: Claim, change: Callable[[Transaction], Outcome], read_set: ReadSet
+    ) -> None:
+        """What the destination said follows when the codec works again."""
+        bare = replace(read_set, without_codec=True)
+        await self.ledger.apply(claim.subject.effect_id, change, bare)
 
     def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(work)

@@ -1,11 +1,12 @@
 """Making the probe that a transition asks for, and recording what it shows."""
 
 import asyncio
+import dataclasses
 import itertools
 from collections.abc import Mapping
 from typing import NoReturn
 
-from onceward.activities import calls, replies, tracing
+from onceward.activities import calls, object_ids, replies, tracing
 from onceward.activities.limiter import Limiter
 from onceward.activities.routes import Routes
 from onceward.activities.sight_checker import SightChecker
@@ -51,17 +52,21 @@ class Prober:
                     narrow = await self._narrow(route, probe, probe_result)
         finally:
             limiter.release(probe.subject.effect_id, answered)
-        found = (
-            [match.id for match in probe_result.matches]
-            if isinstance(probe_result, Present)
-            else []
-        )
+        found = []
+        if isinstance(probe_result, Present):
+            matches = await object_ids.salted(
+                self._ledger, route.destination, probe.salt, probe_result.matches
+            )
+            probe_result = Present((*matches,), probe_result.complete)
+            found = [match.id for match in matches]
+        elif answered is None:  # The reason is our own.
+            route = dataclasses.replace(route, quotes=False)
         if found and declared.by_facts:
             await replies.wait_for(self._ledger, route, probe.subject, found)
         await self._ledger.apply(
             probe.subject.effect_id,
             lambda tx: evidence.record_probe(tx, route, probe, probe_result, sight_check, narrow),
-            ReadSet.of_objects(route.destination, found),
+            ReadSet.of_objects(route.destination, found, salt=probe.salt),
         )
 
     @rule("a forgotten send may have had other fields")

@@ -34,7 +34,9 @@ class Routes:
                 "webhook, or progress.url"
             )
         destination.check(model)
-        self._routes[declared.name] = Route(declared, destination.name, destination.declaration)
+        self._routes[declared.name] = Route(
+            declared, destination.name, destination.declaration, destination.quotes
+        )
 
     def __iter__(self) -> Iterator[Route]:
         return iter(self._routes.values())

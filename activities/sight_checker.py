@@ -6,11 +6,12 @@ from itertools import product
 
 from onceward.activities import calls
 from onceward.activities.routes import Routes
+from onceward.core.errors import CodecFailed
 from onceward.core.model.answers import Absent, Present
 from onceward.core.protocol import sight_checks
 from onceward.core.protocol.sight_checks import SightCheck
 from onceward.destinations.base import Outbound
-from onceward.ledger import Ledger, witnesses
+from onceward.ledger import Ledger, codec, witnesses
 from onceward.ledger.history import History
 from onceward.ledger.witnesses import Sample
 
@@ -51,15 +52,28 @@ class SightChecker:
         own = await at([witnesses.place(name, account)])
         return own or await at(await read(witnesses.regrouped, name, belongs))
 
+    async def _readable(self, found: list[History]) -> list[History]:
+        """An old one may be under a key that has been retired."""
+        readable, failure = list[History](), CodecFailed(codec.MISSING)
+        for each in found:
+            try:
+                readable += [it for it in await self._ledger.decoded([each]) if not it.encoded]
+            except CodecFailed as error:
+                failure = error
+        if found and not readable:
+            raise failure
+        return readable
+
     async def _check(self, name: str, account: str, now: float) -> SightCheck:
         destination, clock = self._routes.destinations[name], asyncio.get_running_loop().time
+        found = await self._readable(await self._witnesses(name, account, now))
         known = {
             it.record.effect_id: (
                 Sample(
                     it.record.subject, it.record.stamp(), it.payloads[bound.digest], sends.first_at
                 )
             )
-            for it in await self._witnesses(name, account, now)
+            for it in found
             if (sends := it.record.witness) and (bound := it.record.binding)
         }
         times = [it.sent_at for it in known.values()]

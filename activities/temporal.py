@@ -16,7 +16,6 @@ from onceward.core import messages, values
 from onceward.core.errors import InvalidEffect, LedgerUnavailable, within
 from onceward.core.messages import Message, Perform, Request, Resume, reply_of, unpack
 from onceward.core.model.identity import subject_by
-from onceward.core.model.record import Record
 from onceward.core.model.states import Stage
 from onceward.core.protocol.next_actions import Result
 from onceward.ledger import authors, schema
@@ -139,13 +138,13 @@ class Activities:
             effect_id = subject_by(request.effect_type, request.scope, identity, fields).effect_id
         except InvalidEffect:
             raise error from None
-        found = await self._ledger.history(effect_id)
-        record = found.record if found else Record.blank(effect_id)
-        taken = record.sent_for(request_id) or (
-            record.binding is not None and record.binding.digest == values.digest(request.payload)
+        digest = values.digest(request.payload)
+        taken, is_open = await self._ledger.apply(
+            effect_id,
+            lambda tx: (tx.record.sent_for(request_id) or tx.is_bound_to(digest), tx.record.open),
         )
         declared = engine.routes.get(request.effect_type)
-        if taken and declared and not record.open:
+        if taken and declared and not is_open:
 
             async def answer() -> Result:
                 return Result(await engine.outcome(effect_id, request_id))

@@ -149,7 +149,7 @@ class _Command:
         if plan.gone:
             document["gone"] = len(plan.gone)
         if self.verb is Verb.APPROVE:  # All that it would approve must be shown.
-            document["fields"] = await operator.ledger.read(lazy.search.fields, plan.records)
+            document["fields"] = await operator.fields(plan.records, required=True)
         return document
 
 

@@ -1,6 +1,7 @@
 """What the operator's commands share."""
 
 import getpass
+import os
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -20,6 +21,21 @@ T = TypeVar("T")
 EffectId = Annotated[str, typer.Argument(help="An effect id, its first 8 digits, or a reference.")]
 LedgerUrl = Annotated[
     str | None, typer.Option("--ledger", help="The ledger's address, in place of ONCEWARD_LEDGER.")
+]
+
+
+def _set_codec_endpoint(url: str | None) -> None:
+    if url:  # `Settings` reads it there, for whichever part of the command needs it.
+        os.environ["TEMPORAL_CODEC_ENDPOINT"] = url
+
+
+CodecEndpoint = Annotated[
+    str | None,
+    typer.Option(
+        metavar="URL",
+        callback=_set_codec_endpoint,
+        help="Your codec server, in place of TEMPORAL_CODEC_ENDPOINT.",
+    ),
 ]
 By = Annotated[str | None, typer.Option(help="Your name. By default, your login.")]
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
@@ -63,6 +79,7 @@ class DecisionOptions:
     by: By = None
     ledger: LedgerUrl = None
     json: Json = False
+    codec_endpoint: CodecEndpoint = None
 
     @property
     def signature(self) -> Signature:
@@ -78,6 +95,7 @@ class DryRunOptions:
     by: By = None
     ledger: LedgerUrl = None
     json: Json = False
+    codec_endpoint: CodecEndpoint = None
 
     @property
     def signature(self) -> Signature | None:
@@ -101,6 +119,13 @@ def bound(pairs: list[str] | None) -> dict[str, str]:
     return found
 
 
+def ledger_of(settings: "lazy.Settings") -> "lazy.Ledger":
+    if not settings.codec_endpoint:
+        return lazy.Ledger(settings.ledger)
+    converter, _ = lazy.codec_server.converter(settings.codec_endpoint)
+    return lazy.Ledger(settings.ledger, codec=lazy.codec.Codec(converter.payload_codec))
+
+
 def operate(
     ledger: str | None,
     action: Callable[["lazy.Operator"], Awaitable[T]],
@@ -120,7 +145,7 @@ def operate(
         return client
 
     async def main() -> T:
-        async with lazy.Ledger(settings.ledger).existing() as opened:
+        async with ledger_of(settings).existing() as opened:
             return await action(lazy.Operator(opened, temporal, settings.task_queue, routes))
 
     return run(main())

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from onceward.cli import lazy
 from onceward.cli.common import Json, app, out, plain, print_json, run, spread
-from onceward.cli.operator import EffectId, Filters, LedgerUrl
+from onceward.cli.operator import CodecEndpoint, EffectId, Filters, LedgerUrl, ledger_of
 from onceward.core.model import timeline
 from onceward.core.protocol.operator_actions import Verb, legal
 from onceward.core.values import dumps
@@ -48,11 +48,16 @@ def list_effects(
 
 
 @app.command()
-def inspect(effect_id: EffectId, ledger: LedgerUrl = None, json: Json = False) -> None:
+def inspect(
+    effect_id: EffectId,
+    ledger: LedgerUrl = None,
+    json: Json = False,
+    codec_endpoint: CodecEndpoint = None,
+) -> None:
     """Print an effect's evidence as a timeline."""
 
     async def read(opened: "lazy.Ledger") -> tuple["lazy.history.History", object]:
-        found = await opened.read(lazy.history.resolve, effect_id)
+        [found] = await opened.decoded([await opened.read(lazy.history.resolve, effect_id)])
         if not (found.record.workflow and Verb.MARK_DONE in legal(found.record)):
             return found, None
         return found, await opened.read(lazy.facts.result_schema, found.record.subject.effect_type)
@@ -73,7 +78,7 @@ def inspect(effect_id: EffectId, ledger: LedgerUrl = None, json: Json = False) -
         "because": record.held and record.held.why,
         "progress": record.progress,
         "fields": record.binding
-        and history.payloads.get(record.binding.digest, "pruned" if record.pruned else "erased"),
+        and history.payloads.get(record.binding.digest, lazy.views.why_not_shown(history)),
         "version": record.version,
         "actions": ", ".join(legal(record)),
         "created": lazy.views.moment(record.created_at),
@@ -97,7 +102,10 @@ def inspect(effect_id: EffectId, ledger: LedgerUrl = None, json: Json = False) -
 @app.command("export")
 @spread
 def export_effects(
-    filters: Filters, format: Literal["jsonl", "csv"] = "jsonl", ledger: LedgerUrl = None
+    filters: Filters,
+    format: Literal["jsonl", "csv"] = "jsonl",
+    ledger: LedgerUrl = None,
+    codec_endpoint: CodecEndpoint = None,
 ) -> None:
     """Write the evidence of every matching effect to standard output, oldest first."""
 
@@ -111,8 +119,7 @@ def export_effects(
 
 def _read(ledger: str | None, query: Callable[["lazy.Ledger"], Awaitable[T]]) -> T:
     async def main() -> T:
-        address = lazy.Settings.from_environment(ledger).ledger
-        async with lazy.Ledger(address).existing() as opened:
+        async with ledger_of(lazy.Settings.from_environment(ledger)).existing() as opened:
             return await query(opened)
 
     return run(main(), temporal=False)

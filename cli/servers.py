@@ -7,11 +7,16 @@ import typer
 
 from onceward.cli import lazy
 from onceward.cli.common import DEFAULT_CONFIG, ConfigFile, app, out, plain, run
-from onceward.cli.operator import Bind, Host, LedgerUrl, Port, bound, operate
+from onceward.cli.operator import Bind, CodecEndpoint, Host, LedgerUrl, Port, bound, operate
 
 
 @app.command()
-def serve(config: ConfigFile = DEFAULT_CONFIG, port: Port = 8080, host: Host = "127.0.0.1") -> None:
+def serve(
+    config: ConfigFile = DEFAULT_CONFIG,
+    port: Port = 8080,
+    host: Host = "127.0.0.1",
+    codec_endpoint: CodecEndpoint = None,
+) -> None:
     """Run the API, the console and a worker."""
     run(lazy.server.serve(_node(config), host, port))
 
@@ -23,6 +28,7 @@ def worker(
         int | None, typer.Option(min=1, max=65535, help="Serve /metrics, with no token.")
     ] = None,
     metrics_host: Host = "127.0.0.1",
+    codec_endpoint: CodecEndpoint = None,
 ) -> None:
     """Run a worker alone."""
     run(lazy.server.work(_node(config), metrics_host, metrics_port))
@@ -34,6 +40,7 @@ def console(
     config: Annotated[Path | None, typer.Option(help="To show each destination's promise.")] = None,
     port: Port = 8080,
     host: Host = "127.0.0.1",
+    codec_endpoint: CodecEndpoint = None,
 ) -> None:
     """Open a ledger in the console, with no API and no worker."""
     serve_console = lazy.server.console_only  # A missing extra is reported before the address is.
@@ -52,6 +59,7 @@ def mcp(
     ] = None,
     wait: Annotated[float, typer.Option(min=0, help="Seconds before a call says `waiting`.")] = 20,
     config: ConfigFile = DEFAULT_CONFIG,
+    codec_endpoint: CodecEndpoint = None,
 ) -> None:
     """Serve effects and passed tools over MCP, on standard input and output, with a worker."""
     # A client starts this in any folder that it likes.

@@ -21,7 +21,7 @@ from onceward.cli.common import (
     show,
     spread,
 )
-from onceward.cli.operator import DryRunOptions, operate
+from onceward.cli.operator import CodecEndpoint, DryRunOptions, operate
 from onceward.core.model.effects import type_of
 from onceward.core.protocol.adoption import Adoption
 from onceward.operations.files.cells import DecimalMark
@@ -61,6 +61,7 @@ def submit(
         bool, typer.Option("--unseen", help="Send to a new scope rows that a similar one has.")
     ] = False,
     json: Json = False,
+    codec_endpoint: CodecEndpoint = None,
 ) -> None:
     """Check every row of a file, then perform each once. Safe to run twice."""
     loaded = lazy.config.load(config)

@@ -47,6 +47,10 @@ class SendsHeld(LedgerUnavailable):
     """A safety check can't run now, so nothing is sent. Asking again is safe."""
 
 
+class CodecFailed(SendsHeld):
+    """The payload codec raised or hung, or the process lacks one."""
+
+
 class NewerRelease(LedgerUnavailable):
     """The ledger holds something that this release can't read whole."""
 

@@ -1,6 +1,7 @@
 """JSON values with exact decimals: their limits, their text, and when two are the same."""
 
 import hashlib
+import hmac
 import json
 import unicodedata
 from collections.abc import Callable, Mapping
@@ -112,6 +113,13 @@ def dig_all(value: Any, path: str) -> list[Any]:
 
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+def salted(hashed: str, salt: str) -> str:
+    """A digest or a fingerprint against which only those who have the salt can test a guess."""
+    if not salt:
+        return hashed
+    return hmac.digest(salt.encode(), hashed.encode(), "sha256").hex()[: len(hashed)]
 
 
 def check_text(field: str, text: str) -> str:

@@ -88,6 +88,8 @@ class Destination(ABC):
     """Where an object has its id, for reading webhooks."""
     watched = True
     """False for Onceward's own destinations, which know what they put on the wire."""
+    quotes = True
+    """False if its reasons are all in Onceward's words, so that no codec need cover them."""
     reads_by_id = False
     """Its probe honours `Outbound.destination_id`."""
     has_webhook = False

@@ -18,8 +18,9 @@ from onceward.core.model.states import OPEN, Hold
 from onceward.core.model.stored import FORMAT
 from onceward.core.protocol import pruning, reversal
 from onceward.core.protocol.next_actions import Claim, Result
-from onceward.core.protocol.transaction import Transaction
+from onceward.core.protocol.transaction import NotDecoded, Transaction
 from onceward.ledger import keys, rows, tombstones, witnesses
+from onceward.ledger.codec import LATE, Codec, Memo, Needed, is_encoded
 from onceward.ledger.database import Database
 from onceward.ledger.shared import ReadSet, Shared, Work
 from onceward.ledger.tables import EffectRow, EventRow, KeyRow, PayloadRow, TombstoneRow
@@ -38,6 +39,10 @@ _UPSERT = """
     WHERE onceward_effects.version <= excluded.version
     RETURNING effect_id, number
 """
+_FILLING = f"""
+    ON CONFLICT (effect, digest) DO UPDATE SET body = excluded.body
+    WHERE onceward_payloads.body = '{LATE}'
+"""
 # The last row gives the next number, if the highest is a tombstone's: SQLite would use that again.
 _TOMBSTONES = f"""
     SELECT {", ".join(tombstones.COLUMN_NAMES)} FROM onceward_stubs
@@ -53,6 +58,7 @@ class Write:
     effect_id: str
     change: Callable[[Transaction], Any]
     read_set: ReadSet = _PLAIN
+    memo: Memo = field(default_factory=Memo)
 
     @property
     def locks(self) -> list[str]:
@@ -78,7 +84,10 @@ class _Effect:
     """As it was read, if it was there."""
     entries: list[Entry] = field(default_factory=list)
     payloads: dict[str, str] = field(default_factory=dict)
-    stored_payloads: set[str] = field(default_factory=set)
+    """By digest, those that are plain, decoded or new."""
+    bodies: dict[str, str] = field(default_factory=dict)
+    """By digest, as they were read."""
+    new_bodies: dict[str, str] = field(default_factory=dict)
     visit_at: float | None = None
     tombstone: tuple[Sequence[Any], Entry] | None = None
     """Its row and its one event, if it is pruned."""
@@ -89,11 +98,12 @@ class _Effect:
 
     @property
     def changed(self) -> bool:
-        """It has new events or a new visit, or was folded again from a row of an older format."""
+        """It has new events, a new visit or a late payload, or its row is of an older format."""
         if self.tombstone:
             return any(pruning.must_be_stored(entry.event) for entry in self.entries)
         current = self.row is None or self.row[2].startswith(f'{{"format":{FORMAT},')
-        return bool(self.entries or self.visit_at) or not current
+        late = any(self.bodies.get(digest) == LATE for digest in self.new_bodies)
+        return bool(self.entries or self.visit_at or late) or not current
 
 
 class Batch:
@@ -107,10 +117,11 @@ class Batch:
         writes: Sequence[Write],
         linked: Collection[str],
         known: KnownWatermarks,
+        codec: Codec,
     ) -> None:
         self._why_held = known.why_held(database.epoch)
         self._database, self._connection, self._now = database, connection, now
-        self._writes = writes
+        self._writes, self._codec = writes, codec
         self.settled: list[Record] = []
         self._next_number: int | None = None
         self._effects = self._read_effects(linked)
@@ -126,7 +137,7 @@ class Batch:
         for write in writes:
             effect = self._effects[write.effect_id]
             work.append((effect.record, write.read_set, effect.payload))
-        self.shared = Shared(database, connection, now, known, work)
+        self.shared = Shared(database, connection, now, known, codec, work)
 
     def run(self) -> list[Any]:
         """Each change's result, or its exception. A change that raises leaves no trace."""
@@ -163,18 +174,52 @@ class Batch:
             effect.row[0]: effect
             for write in self._writes
             if (effect := self._effects[write.effect_id]).row
-            and (write.read_set.fields or effect.record.proof)
+            and (write.read_set.fields or effect.record.proof or write.read_set.salt)
         }
         if wanted:
             query = "SELECT effect, digest, body FROM onceward_payloads WHERE effect {wanted}"
             for number, digest, body in self._database.select(self._connection, query, [*wanted]):
-                wanted[number].payloads[digest] = body
-                wanted[number].stored_payloads.add(digest)
+                wanted[number].bodies[digest] = body
+                if not is_encoded(body):
+                    wanted[number].payloads[digest] = body
+        for write in self._writes:
+            effect, decoded = self._effects[write.effect_id], write.memo.decoded
+            for digest, body in effect.bodies.items() if decoded else ():
+                if text := decoded.get(body):
+                    effect.payloads[digest] = text
+
+    def _transaction(self, effect: _Effect, write: Write) -> Transaction:
+        read_set, decoded = write.read_set, write.memo.decoded
+        salt = read_set.salt
+        if salt is None:
+            salt = self.shared.salts.get(read_set.effect_type(effect.record), "")
+        encoded = [digest for digest, body in effect.bodies.items() if body not in decoded]
+        if read_set.without_codec:
+            encoded = []
+        shared = self.shared.shared
+        return Transaction(effect.record, self._now, shared, effect.payloads, encoded, salt)
+
+    def _bodies(self, effect: _Effect, write: Write, tx: Transaction) -> dict[str, str]:
+        """What to store of the payloads that a change has added."""
+        new = {
+            digest: text
+            for digest, text in tx.payloads.items()
+            if effect.bodies.get(digest, LATE) == LATE
+            and effect.new_bodies.get(digest, LATE) == LATE
+            and (tx.entries or digest in effect.bodies)
+        }
+        if not (new and self._codec.present and tx.salt):
+            return new
+        encoded = write.memo.encoded
+        lacking = [text for text in new.values() if text not in encoded]
+        if lacking and not write.read_set.without_codec:
+            raise Needed(encode=lacking)
+        return {digest: encoded.get(text, LATE) for digest, text in new.items()}
 
     def _run(self, write: Write) -> Any:
         effect = self._effects[write.effect_id]
-        tx = Transaction(effect.record, self._now, self.shared.shared, effect.payloads)
-        before = effect.record.state
+        tx, before = self._transaction(effect, write), effect.record.state
+        effect_type = write.read_set.effect_type(effect.record)
         try:
             result = write.change(tx)
             if self._why_held and (
@@ -183,6 +228,7 @@ class Batch:
                 or (isinstance(result, Result) and result.withdrawn)
             ):
                 raise SendsHeld(self._why_held)
+            effect.new_bodies |= self._bodies(effect, write, tx)
         except Exception as error:
             stored = rows.records(self._connection, [effect.row] if effect.row else [])
             rehydrated = tombstones.record(effect.tombstone[0]) if effect.tombstone else None
@@ -191,7 +237,11 @@ class Batch:
             )
             for entry in effect.entries:
                 apply(effect.record, entry.event, entry.at)
-            return error
+            if not isinstance(error, NotDecoded):
+                return error
+            if error.digest is None:
+                return Needed(salt_of=effect_type)
+            return Needed(decode=[effect.bodies[error.digest]])
         effect.entries += tx.entries
         self.shared.note(tx, write.read_set)
         if tx.entries and tx.entries[-1].state not in (before, None, *OPEN):
@@ -229,8 +279,7 @@ class Batch:
             history += [_event_row(number, entry) for entry in (*first, *effect.entries)]
             payloads += [
                 {"effect": number, "digest": digest, "body": body}
-                for digest, body in effect.payloads.items()
-                if digest not in effect.stored_payloads
+                for digest, body in effect.new_bodies.items()
             ]
             found_by = keys.of(effect.record, effect.entries, first=not effect.row)
             key_rows += [{"value": value, "effect": number} for value in found_by]
@@ -242,7 +291,7 @@ class Batch:
                 erased.append(number)
         for table, new, suffix in (
             (EventRow, history, ""),
-            (PayloadRow, payloads, "ON CONFLICT DO NOTHING"),
+            (PayloadRow, payloads, _FILLING),
             (KeyRow, key_rows, "ON CONFLICT DO NOTHING"),
         ):
             for start in range(0, len(new), 2000):  # SQLite limits a statement's parameters.

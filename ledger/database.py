@@ -97,6 +97,10 @@ class Database(ABC):
     def migrating(self) -> AbstractContextManager[object]:
         return nullcontext()
 
+    def drop_old_pages(self) -> None:
+        """Clear the files of what has been overwritten, where that is up to us."""
+        return
+
     def make_room(self, connection: Connection) -> None:
         """Before a new ledger is created."""
         return
@@ -154,6 +158,16 @@ class SQLite(Database):
         with self.engine.connect() as holder, self.engine.connect() as other:
             self.lock(holder, ())
             self.execute(other, "PRAGMA wal_checkpoint(PASSIVE)")
+
+    def drop_old_pages(self) -> None:
+        self._checkpoint()
+        with self.engine.connect() as connection:
+            # The next commit starts the log again, and cuts it back to the limit.
+            self.execute(connection, "PRAGMA journal_size_limit = 0")
+            try:
+                self.execute(connection, "PRAGMA user_version = 0")
+            finally:
+                self.execute(connection, f"PRAGMA journal_size_limit = {WAL_BYTES}")
 
     def lock(self, connection: Connection, names: Iterable[str]) -> float:
         self.execute(connection, "BEGIN IMMEDIATE")

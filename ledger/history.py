@@ -1,18 +1,20 @@
 """Reading effects' evidence."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from sqlalchemy import Connection, select
 from sqlmodel import col
 
 from onceward.core.errors import UnknownEffect
+from onceward.core.model import quotes
 from onceward.core.model.events import Entry
 from onceward.core.model.fold import fold
 from onceward.core.model.principals import ANYONE, Principal
 from onceward.core.model.record import Record
 from onceward.ledger import rows, search, tombstones
+from onceward.ledger.codec import is_encoded
 from onceward.ledger.tables import EffectRow, PayloadRow
 
 
@@ -22,17 +24,36 @@ class History:
     entries: list[Entry]
     payloads: dict[str, str]
     """Fields and results, by digest. Empty once erased."""
+    encoded: dict[str, str] = field(default_factory=dict)
+    """Those that only a codec can read, as they are stored."""
+
+    def decoded(self, texts: Mapping[str, str]) -> "History":
+        """From the text of each body. Events get back the words that they cite."""
+        payloads = self.payloads | {
+            digest: texts[body] for digest, body in self.encoded.items() if body in texts
+        }
+        entries = [
+            rows.entry(
+                it.version,
+                it.at,
+                it.state,
+                quotes.expanded_json(rows.encode(it.event), payloads.get),
+            )
+            for it in self.entries
+        ]
+        return History(fold(self.record.effect_id, entries), entries, payloads)
 
 
 def histories(connection: Connection, ids: Mapping[int, str]) -> dict[str, History]:
     """By effect id, from row numbers and ids."""
     entries = rows.entries(connection, ids)
     payloads: dict[int, dict[str, str]] = {number: {} for number in ids}
+    encoded: dict[int, dict[str, str]] = {number: {} for number in ids}
     for row in connection.execute(select(PayloadRow).where(col(PayloadRow.effect).in_(ids))):
-        payloads[row.effect][row.digest] = row.body
+        (encoded if is_encoded(row.body) else payloads)[row.effect][row.digest] = row.body
     # Folded afresh, so that the record and the events agree even while others write.
     return {
-        ids[number]: History(fold(ids[number], each), each, payloads[number])
+        ids[number]: History(fold(ids[number], each), each, payloads[number], encoded[number])
         for number, each in entries.items()
     }
 

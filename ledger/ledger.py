@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import partial
@@ -19,8 +19,9 @@ from onceward.core.model.events import Entry
 from onceward.core.model.record import Record
 from onceward.core.protocol.transaction import Transaction
 from onceward.core.values import printable
-from onceward.ledger import facts, history, recount, schema
+from onceward.ledger import facts, history, recount, salts, schema
 from onceward.ledger.batch import Batch, Linked, Write
+from onceward.ledger.codec import LATE, Codec, Memo, Needed, each
 from onceward.ledger.database import Database, database_at
 from onceward.ledger.shared import ReadSet
 from onceward.ledger.watermarks import KnownWatermarks
@@ -50,7 +51,10 @@ class Ledger:
 
     _clock = staticmethod(time.monotonic)
 
-    def __init__(self, database: str | Database, schema: str | None = None) -> None:
+    def __init__(
+        self, database: str | Database, schema: str | None = None, codec: Codec | None = None
+    ) -> None:
+        self.codec = codec or Codec()
         self.database = (
             database if isinstance(database, Database) else database_at(str(database), schema)
         )
@@ -68,9 +72,13 @@ class Ledger:
         """Migrate if need be, and refuse types whose identity fields have changed."""
         await self.run(schema.migrate)
         if types := list(types):
-            await self.run(schema.register, types)
-            await self.run(recount.register, types)
+            await self.register(types)
         return self
+
+    async def register(self, types: Sequence[EffectType]) -> None:
+        await self.run(schema.register, types)
+        memo = Memo()
+        await self._supplied(partial(self.run, recount.register, types, self.codec, memo), memo)
 
     async def close(self) -> None:
         if self._committer:
@@ -99,11 +107,44 @@ class Ledger:
 
         After `LedgerUnavailable` the change may or may not have been committed.
         """
-        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._queue.append((Write(effect_id, change, read_set), future))
+        write = Write(effect_id, change, read_set)
+        if read_set.intent and self.codec.of_worker:  # It spares a new effect a second run.
+            await self.codec.supply(Needed(encode=[read_set.intent.payload]), write.memo)
+        result: T = await self._supplied(partial(self._enqueue, write), write.memo)
+        return result
+
+    def _enqueue(self, write: Write) -> asyncio.Future[Any]:
+        future = asyncio.get_running_loop().create_future()
+        self._queue.append((write, future))
         if self._committer is None:
             self._committer = asyncio.create_task(self._commit_queue())
-        return await future
+        return future
+
+    async def _supplied(self, attempt: Callable[[], Awaitable[T]], memo: Memo) -> T:
+        while True:
+            try:
+                return await attempt()
+            except Needed as error:
+                needed = error
+            if needed.salt_of:
+                await self.salt(needed.salt_of)
+            await self.codec.supply(needed, memo)
+
+    async def salt(self, effect_type: str) -> str:
+        """Empty unless a codec covers the type. A worker's codec does from now on."""
+        stored = await self.read(salts.read, effect_type)
+        if stored is None and self.codec.of_worker:
+            made = await self.codec.encode_checked(salts.new())
+            stored = await self.run(salts.store, effect_type, made, None)
+        return await salts.decode(self.codec, effect_type, stored) if stored else ""
+
+    async def decoded(self, found: Sequence[history.History]) -> list[history.History]:
+        """As they are, if this process has no codec."""
+        bodies = [it for one in found for it in one.encoded.values() if it != LATE]
+        if not (bodies and self.codec.present):
+            return [*found]
+        texts = await each(self.codec.decode, bodies)
+        return [one.decoded(texts) for one in found]
 
     async def read(
         self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
@@ -187,7 +228,7 @@ class Ledger:
                     epoch, known = self.database.epoch, self.watermarks
                     if known.must_consult(epoch) and self._clock() >= self._consult_at:
                         raise _Reconnected(epoch)
-                    batch = Batch(self.database, connection, now, writes, linked, known)
+                    batch = Batch(self.database, connection, now, writes, linked, known, self.codec)
                     results = batch.run()
                     committing = True
             except Linked as more:

@@ -7,19 +7,17 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
-import msgspec
 from sqlalchemy import Connection, delete, func, insert, inspect, select
 from sqlalchemy.orm import Session, scoped_session
 from sqlmodel import col
 
 from onceward.core.errors import ConfigError, InvalidEffect
-from onceward.core.messages import Request
 from onceward.core.model.effects import Intent
 from onceward.core.model.identity import CASELESS
 from onceward.core.model.record import Record
-from onceward.ledger import rows
+from onceward.ledger import rows, salts
 from onceward.ledger.database import Database, schema_seen
-from onceward.ledger.tables import EffectRow, OutboxRow, TypeRow
+from onceward.ledger.tables import EffectRow, FactRow, OutboxRow, TypeRow
 
 AppTransaction: TypeAlias = Connection | Session
 
@@ -48,9 +46,16 @@ def bound(given: AppTransaction, intent: Intent, schema: str | None) -> Record |
     return rows.current(connection.execute(query, execution_options=options).scalar() or "{}")
 
 
-def put(given: AppTransaction, request: Request, schema: str | None) -> None:
+def salt(given: AppTransaction, effect_type: str, schema: str | None) -> str | None:
+    """As it is stored."""
     connection, options = _reach(given, schema)
-    row = {"effect_type": request.effect_type, "request": msgspec.json.encode(request).decode()}
+    query = select(col(FactRow.value)).where(col(FactRow.name) == salts.PREFIX + effect_type)
+    return connection.execute(query, execution_options=options).scalar()
+
+
+def put(given: AppTransaction, effect_type: str, request: str, schema: str | None) -> None:
+    connection, options = _reach(given, schema)
+    row = {"effect_type": effect_type, "request": request}
     connection.execute(insert(OutboxRow).values(row), execution_options=options)
 
 

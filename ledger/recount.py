@@ -17,7 +17,8 @@ from sqlmodel import col
 from onceward.core import values
 from onceward.core.model.effects import EffectType
 from onceward.core.model.record import AttemptStatus, Record
-from onceward.ledger import definitions, keys, rows, spending, tombstones
+from onceward.ledger import definitions, keys, rows, salts, spending, tombstones
+from onceward.ledger.codec import Codec, Memo, Needed, is_encoded
 from onceward.ledger.database import Database
 from onceward.ledger.definitions import Cursor, Definition
 from onceward.ledger.spending import Spend, Spending
@@ -38,7 +39,7 @@ class _Sent(NamedTuple):
     payload: str | None
 
 
-def register(database: Database, types: Iterable[EffectType]) -> None:
+def register(database: Database, types: Iterable[EffectType], codec: Codec, memo: Memo) -> None:
     """Returns when each of these types' budgets holds all that was spent in its period."""
     for declared in types:
         ours = definitions.of(declared)
@@ -50,7 +51,8 @@ def register(database: Database, types: Iterable[EffectType]) -> None:
             while earlier := earlier & database.writers(connection):
                 time.sleep(0.01)
         for each in ours:
-            while _step(database, declared.name, each):
+            while _step(database, declared.name, each, codec, memo):
+                memo.decoded.clear()
                 time.sleep(0.005)  # SQLite has no queue for its lock, so others need a gap.
 
 
@@ -69,7 +71,7 @@ def _declare(database: Database, effect_type: str, ours: list[Definition]) -> bo
     return any(it.cursor for it in kept)
 
 
-def _step(database: Database, effect_type: str, ours: Definition) -> bool:
+def _step(database: Database, effect_type: str, ours: Definition, codec: Codec, memo: Memo) -> bool:
     """Count one page. False if none was left."""
 
     def cursor_in(kept: Iterable[Definition]) -> Cursor | None:
@@ -87,7 +89,10 @@ def _step(database: Database, effect_type: str, ours: Definition) -> bool:
     with database.writing([definitions.PREFIX + effect_type, *ids]) as (connection, now):
         if cursor_in(kept := definitions.read(connection, effect_type)) == cursor:
             sent = [it for it in _sent(connection, effect_type, page) if it.at + ours.per > now]
-            _count(database, connection, now, ours, sent)
+            salt = salts.known(codec, effect_type, salts.read(connection, effect_type))
+            if sent and salt is None:
+                raise Needed(salt_of=effect_type)
+            _count(database, connection, now, ours, _decoded(sent, memo), salt or "")
             moved = [replace(it, cursor=following) if it.name == ours.name else it for it in kept]
             definitions.store(connection, database, effect_type, moved)
     return True
@@ -152,6 +157,13 @@ def _sent(connection: Connection, effect_type: str, page: Mapping[int, float]) -
             yield _Sent(record, reference, at, counts, payload)
 
 
+def _decoded(sent: list[_Sent], memo: Memo) -> list[_Sent]:
+    encoded = {it.payload for it in sent if it.payload and is_encoded(it.payload)}
+    if lacking := encoded - memo.decoded.keys():
+        raise Needed(decode=[*lacking])
+    return [it._replace(payload=memo.decoded.get(it.payload or "", it.payload)) for it in sent]
+
+
 def _digests(record: Record) -> dict[str, str]:
     return record.earlier | ({record.reference: record.binding.digest} if record.binding else {})
 
@@ -169,7 +181,12 @@ def _claims(record: Record, pruned_at: float) -> Iterator[tuple[str, float, bool
 
 
 def _count(
-    database: Database, connection: Connection, now: float, kept: Definition, sent: list[_Sent]
+    database: Database,
+    connection: Connection,
+    now: float,
+    kept: Definition,
+    sent: list[_Sent],
+    salt: str,
 ) -> None:
     budget, references = kept.budget, {it.reference for it in sent}
     amounts = defaultdict[str, list[Decimal]](list)
@@ -183,13 +200,14 @@ def _count(
     for record, reference, at, counts, payload in sent:
         subject, fields = record.subject, kept.fields(payload or "{}")
         if payload:
-            key = budget.key(subject, fields)
+            key = budget.key(subject, fields, salt)
         else:
             material = record.binding.material if record.binding else {}
             key = budget.erased_key(subject, fields, material)
             fields |= subject.identity
             if budget.sum and budget.sum in material:  # Another budget may still hold it.
                 known = {values.fingerprint(it): it for it in amounts[reference]}
+                known |= {values.salted(hashed, salt): it for hashed, it in known.items()}
                 fields[budget.sum] = known.get(material[budget.sum])
         spends[key, reference] = Spend(budget.takes(fields), at + kept.per, counts)
     budget_keys = {key for key, _ in spends}

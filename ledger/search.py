@@ -163,15 +163,15 @@ def claimants(
     return found
 
 
-def fields(connection: Connection, of: Sequence[Record]) -> dict[str, dict[str, Any]]:
-    """By effect id. They are read by digest, so they are those of the versions given."""
+def fields(connection: Connection, of: Sequence[Record]) -> dict[str, str]:
+    """As stored, by effect id. They are read by digest, so they are those of the versions given."""
     bound = {record.effect_id: record.binding.digest for record in of if record.binding}
     query = select(col(EffectRow.effect_id), col(PayloadRow.digest), col(PayloadRow.body))
     query = query.where(
         col(PayloadRow.effect) == col(EffectRow.number), col(EffectRow.effect_id).in_(bound)
     )
     stored = connection.execute(query)
-    return {id_: values.loads(body) for id_, digest, body in stored if bound[id_] == digest}
+    return {id_: body for id_, digest, body in stored if bound[id_] == digest}
 
 
 def records(connection: Connection, effect_ids: Sequence[str]) -> list[Record]:

@@ -25,10 +25,12 @@ from onceward.ledger import (
     facts,
     lookalikes,
     renames,
+    salts,
     schema,
     search,
     spending,
 )
+from onceward.ledger.codec import Codec
 from onceward.ledger.database import Database
 from onceward.ledger.keys import FOUND
 from onceward.ledger.spending import Spending
@@ -72,10 +74,23 @@ class ReadSet:
     """The destination and id of each object that it may take for the effect's own."""
     receipt: tuple[str, str] | None = None
     """The same of a reply's, which matters only if a probe has given it to another effect."""
+    salt: str | None = None
+    """That of the claim or the probe whose result it records."""
+    without_codec: bool = False
+    """The codec fails, so what is encoded counts as absent, and new payloads follow later."""
 
     @classmethod
-    def of_objects(cls, destination: str, ids: Iterable[str | None], fields: bool = True) -> Self:
-        return cls(fields=fields, objects=tuple((destination, it) for it in ids if it))
+    def of_objects(
+        cls,
+        destination: str,
+        ids: Iterable[str | None],
+        fields: bool = True,
+        salt: str | None = None,
+    ) -> Self:
+        return cls(fields=fields, objects=tuple((destination, it) for it in ids if it), salt=salt)
+
+    def effect_type(self, record: Record) -> str:
+        return (self.intent or record).subject.effect_type
 
     @property
     def capped(self) -> str | None:
@@ -94,8 +109,10 @@ class Shared:
         connection: Connection,
         now: float,
         known: KnownWatermarks,
+        codec: Codec,
         work: Sequence[Work],
     ) -> None:
+        self._codec = codec
         self._database, self._connection, self._now, self._known = database, connection, now, known
         self.alarms: list[str] = []
         self.watermarks: dict[str, float] = {}
@@ -119,15 +136,21 @@ class Shared:
             for _, read_set, _ in work
             if read_set.route
         }
-        records, asked = [record for record, *_ in work], [*_asked(work)]
-        types = {it.subject.effect_type for it in records} | {it[0].name for it in asked}
+        records = [record for record, *_ in work]
+        types = {read_set.effect_type(record) for record, read_set, _ in work}
         opening = [
             read_set.intent for it, read_set, _ in work if read_set.intent and is_opening(it)
         ]
         aliases = {name for intent in opening for name in renames.alias_facts(intent)}
         names = [*places, *aliases, *(definitions.PREFIX + it for it in types)]
+        names += [salts.PREFIX + it for it in types]
         held = self._facts([*names, FLOOR, *(name for name in known if name.startswith(PREFIX))])
         schema.refuse_newer(held.get(_SCHEMA), database)
+        self.salts = {
+            it: salts.known(self._codec, it, held.get(salts.PREFIX + it)) for it in types if it
+        }
+        """By type. None for one that must first be made, or decoded."""
+        asked = [*_asked(work, self.salts)]
         self._alike = lookalikes.Lookalikes(opening, held)
         in_force = controls.bearing(connection, database, self._names)
         found = {name: float(at) for name, at in held.items() if name.startswith(PREFIX)}
@@ -260,12 +283,12 @@ class Shared:
             )
 
 
-def _asked(work: Sequence[Work]) -> Iterator[spending.Asked]:
+def _asked(work: Sequence[Work], known: Mapping[str, str | None]) -> Iterator[spending.Asked]:
     for record, read_set, payload in work:
         subject = read_set.intent.subject if read_set.intent else record.subject
         payload = payload or (read_set.intent.payload if read_set.intent else None)
-        if read_set.route and payload:
-            yield read_set.route.effect_type, subject, payload
+        if read_set.route and payload and (salt := known.get(subject.effect_type)) is not None:
+            yield read_set.route.effect_type, subject, payload, salt
 
 
 def _names(work: Sequence[Work]) -> list[str]:

@@ -20,8 +20,8 @@ from onceward.ledger.database import Database
 from onceward.ledger.definitions import Definition
 from onceward.ledger.tables import BudgetRow, SpendRow
 
-Asked: TypeAlias = tuple[EffectType, Subject, str]
-"""An effect that may be claimed, and its payload."""
+Asked: TypeAlias = tuple[EffectType, Subject, str, str]
+"""An effect that may be claimed, its payload and its salt."""
 Kept: TypeAlias = Mapping[str, Sequence[Definition]]
 
 PREFIX = "budget "
@@ -52,15 +52,18 @@ def keys_of(
     records: Sequence[Record],
     asked: Iterable[Asked],
 ) -> tuple[set[str], dict[str, str]]:
-    """The budgets that a transaction must lock, and the true key for each `erased_key` in them."""
-    keys, erased = {key for record in records for key in record.generation.budgets}, {}
-    for declared, subject, payload in asked:
+    """The budgets that a transaction must lock, and the true key for each of their `other_keys`."""
+    keys, erased = (
+        {key for record in records for key in record.generation.budgets},
+        dict[str, str](),
+    )
+    for declared, subject, payload, salt in asked:
         due = [(it, values.loads(payload)) for it in declared.budgets]
         due += [(it.budget, it.fields(payload)) for it in kept.get(declared.name, ())]
         for budget, fields in due:
-            keys.add(key := budget.key(subject, fields))
-            if (other := budget.erased_key(subject, fields, {})) != key:
-                erased[other] = key
+            keys.add(key := budget.key(subject, fields, salt))
+            if budget.by:
+                erased |= dict.fromkeys(budget.other_keys(subject, fields, salt), key)
     # A record names only the budgets that the worker which claimed it had.
     if unsure := [
         it.reference
@@ -116,7 +119,7 @@ class Spending:
         return Spent(total, frees_at)
 
     def merge(self, erased: Mapping[str, str]) -> None:
-        """Move what erased effects spent to its true key, now that a request has shown that."""
+        """Move what was spent under other keys to the true one, which a request has now shown."""
         for old, key in erased.items():
             if self.spent[old].frees_at is None:
                 continue
@@ -146,7 +149,8 @@ class Spending:
         if kept and any(isinstance(it.event, events.Claimed) for it in tx.entries):
             for each in kept:  # In a rolling deploy, this worker may not declare them all.
                 budget, fields = each.budget, each.fields(tx.payload() or "{}")
-                if (key := budget.key(record.subject, fields), reference) not in self.counted:
+                key = budget.key(record.subject, fields, tx.salt)
+                if (key, reference) not in self.counted:
                     new.setdefault(key, (budget.takes(fields), self._now + each.per))
         known = {key: (it.amount, it.until) for key, it in self._rows[reference].items()}
         for key, (amount, until) in (known | new).items():

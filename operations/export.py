@@ -1,5 +1,6 @@
 """Evidence as JSONL or CSV, read a page at a time so that its size does not matter."""
 
+import asyncio
 import csv
 import io
 import os
@@ -12,7 +13,7 @@ from typing import Any, BinaryIO
 from onceward.core import values
 from onceward.core.errors import ConfigError
 from onceward.core.model.record import Record
-from onceward.ledger import Connection, Ledger, history
+from onceward.ledger import Connection, Ledger, codec, history
 from onceward.ledger.history import History
 from onceward.ledger.search import Filter
 from onceward.operations import views
@@ -38,8 +39,11 @@ async def export(ledger: Ledger, wanted: Filter, format: Format) -> AsyncIterato
     """Whole lines, one for each effect, oldest first. The first chunk follows the first read."""
     after: int | None = 0
     while after is not None:
-        text, after = await ledger.read(_page, wanted, format, after)
-        yield text
+        heading = after == 0
+        found, after = await ledger.read(history.page, wanted, after, PAGE)
+        documents = map(_document, await ledger.decoded(found))
+        # In a thread, so that an export does not stall the event loop.
+        yield await asyncio.to_thread(rendered, documents, format, COLUMNS, heading=heading)
 
 
 def appending(path: Path) -> BinaryIO:
@@ -89,19 +93,13 @@ def csv_cell(value: object) -> str:
     return f"'{text}" if first.startswith(("=", "+", "-", "@")) else text
 
 
-def _page(
-    connection: Connection, wanted: Filter, format: Format, after: int
-) -> tuple[str, int | None]:
-    """Rendered here, on a reader's thread, so that an export does not stall the event loop."""
-    found, following = history.page(connection, wanted, after, PAGE)
-    return rendered(map(_document, found), format, COLUMNS, heading=after == 0), following
-
-
 def _document(found: History) -> dict[str, Any]:
     document = views.detail(found)
     del document["actions"]
     # Events name variants and replies by digest, so the evidence is whole only with these.
     document["payloads"] = {key: values.loads(text) for key, text in found.payloads.items()}
+    for key, body in found.encoded.items():  # As a codec server's /decode takes it.
+        document["payloads"][key] = values.loads(body.removeprefix(codec.PREFIX) or "null")
     return document
 
 

@@ -15,7 +15,15 @@ from temporalio.service import RPCError
 
 from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
-from onceward.core.errors import ActionRefused, ConfigError, Forbidden, InvalidEffect, WorkflowGone
+from onceward.core import values
+from onceward.core.errors import (
+    ActionRefused,
+    CodecFailed,
+    ConfigError,
+    Forbidden,
+    InvalidEffect,
+    WorkflowGone,
+)
 from onceward.core.model.callers import Caller, Signature, clean_branch
 from onceward.core.model.controls import Control, ControlKind, Target
 from onceward.core.model.identity import CASELESS, clean_name, subject_by
@@ -32,6 +40,7 @@ from onceward.ledger import (
     Ledger,
     ReadSet,
     breakers,
+    codec,
     controls,
     facts,
     history,
@@ -98,6 +107,23 @@ class Operator:
 
     async def resolve(self, named: str) -> history.History:
         return await self.ledger.read(history.resolve, named, self.principal)
+
+    async def fields(
+        self, records: Sequence[Record], *, required: bool = False
+    ) -> dict[str, dict[str, Any]]:
+        """By effect id. Unless they are `required`, those that can't be decoded are left out."""
+        bodies, texts = await self.ledger.read(search.fields, records), {}
+        with suppress(*[] if required else [CodecFailed]):
+            texts = await codec.each(self.ledger.codec.decode, [*bodies.values()])
+        shown = {id_: texts.get(body, body) for id_, body in bodies.items()}
+        return {id_: values.loads(it) for id_, it in shown.items() if not codec.is_encoded(it)}
+
+    async def shown(self, named: str) -> history.History:
+        """Decoded if it can be. A codec that is down must not hide the rest."""
+        found = await self.resolve(named)
+        with suppress(CodecFailed):
+            [found] = await self.ledger.decoded([found])
+        return found
 
     async def outcome(self, found: history.History) -> Outcome:
         """What a caller would be told. This takes no lock."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from onceward.core.errors import ActionRefused, InvalidEffect
 from onceward.core.model.callers import Signature
+from onceward.core.model.identity import SALTED
 from onceward.core.model.record import Record
 from onceward.core.model.states import IN_DOUBT, State
 from onceward.core.protocol import objects
@@ -204,7 +205,7 @@ def _compare(
         why = "it exists under another of its references, which the ledger has not seen arrive"
         report.differing.append(_item(record, unexpected, why))
 
-    known_ids = record.object_ids
+    known_ids = {it for it in record.object_ids if not it.startswith(SALTED)}
     if not current:
         report.agreed += bool(rows) and not (unexpected or doubled)
     elif clash := _clash(record, current, claimants):

@@ -91,7 +91,9 @@ async def check_scope(ledger: Ledger, rows: list[EffectRow]) -> None:
         )
         for record in page.records:
             same = record.binding and record.subject.identity == subject.identity
-            if same and mistyped(scope, record.subject.scope) and not differing(record, row.intent):
+            if not (same and mistyped(scope, record.subject.scope)):
+                continue
+            if not differing(record, row.intent, await ledger.salt(subject.effect_type)):
                 raise ConfigError(
                     f"--scope: the ledger has never heard of {scope}, and has line {row.line} in "
                     f"{record.subject.scope}. Nothing was sent. If it is right, add --unseen."

@@ -52,6 +52,7 @@ def detail(history: History) -> dict[str, Any]:
         **summary(record),
         "fields": stored(record.binding.digest if record.binding else None),
         "result": stored(record.result),
+        "encoded": bool(history.encoded),
         "erased": record.erased,
         "pruned": record.pruned,
         "actions": legal(record),
@@ -61,6 +62,13 @@ def detail(history: History) -> dict[str, Any]:
         ],
         "events": [event(entry) for entry in history.entries],
     }
+
+
+def why_not_shown(history: History) -> str:
+    """Of its fields."""
+    if history.encoded:
+        return "encoded; --codec-endpoint shows them"
+    return "pruned" if history.record.pruned else "erased"
 
 
 def event(entry: Entry) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from onceward.core.errors import ConfigError, InvalidEffect, LedgerUnavailable
 from onceward.core.messages import Purpose
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import Route
-from onceward.core.model.identity import clean_name
+from onceward.core.model.identity import clean_name, salted_id
 from onceward.core.model.lookalikes import Alias
 from onceward.core.model.outcomes import Receipt, lacks_result, summary
 from onceward.core.model.states import OutcomeKind, State
@@ -38,7 +38,7 @@ from onceward.guarded.decorator import Once, spec_of
 from onceward.guarded.destination import CALL, Call, GuardedFunction, non_retryable
 from onceward.guarded.signature import Arguments, takes_self
 from onceward.guarded.threads import ThisThread
-from onceward.ledger import facts, recount, schema
+from onceward.ledger import facts
 from onceward.worker import cutover
 from onceward.worker.guard_task import TASK, GuardedActivityInterceptor, Task, name_of
 from onceward.workflows.errors import error_of
@@ -119,8 +119,7 @@ class Guard(worker.Interceptor):
     async def _register(self, guarded: GuardedFunction) -> float:
         if (name := guarded.name) not in self._known_since:
             ledger, results = self._engine.ledger, guarded.results
-            await ledger.run(schema.register, [self._engine.routes[name].effect_type])
-            await ledger.run(recount.register, [self._engine.routes[name].effect_type])
+            await ledger.register([self._engine.routes[name].effect_type])
             await ledger.run(facts.note_result, name, results.schema if results.needed else None)
             self._known_since[name] = await ledger.run(facts.first_time, f"once {name}")
         return self._known_since[name]
@@ -221,8 +220,8 @@ class Guard(worker.Interceptor):
         if not guarded.results.needed:
             return [None]
         ledger, effect_id = self._engine.ledger, receipt.effect_id
-        digest, stored = await ledger.apply(
-            effect_id, lambda tx: (tx.record.result, tx.payloads.get(tx.record.result or ""))
+        digest, stored, salt = await ledger.apply(
+            effect_id, lambda tx: (tx.record.result, tx.stored(tx.record.result), tx.salt)
         )
 
         def ask_a_person(tx: Transaction) -> None:
@@ -241,14 +240,18 @@ class Guard(worker.Interceptor):
                 intent.subject, receipt.reference, model, intent.payload, deadline, 0, clock
             )
             await calls.probe(guarded, [outbound])
-        named = receipt.destination_id
-        found = [it for it in call.found if named in (None, brief(id_of(it) or "", MAX_NAME))]
+        found = [it for it in call.found if _is_named(it, receipt.destination_id, salt)]
         if found := [it for it in found if guarded.results.stored(it) is not None]:
             with suppress(LedgerUnavailable):  # The reconciler notices too.
                 await self._engine.leave(effect_id, call.caller)
         else:
             await ledger.apply(effect_id, ask_a_person)
         return found[:1]
+
+
+def _is_named(made: object, named: str | None, salt: str) -> bool:
+    object_id = brief(id_of(made) or "", MAX_NAME)
+    return named in (None, object_id, salted_id(object_id, salt))
 
 
 def _unsent(result: Result) -> bool:

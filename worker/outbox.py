@@ -40,7 +40,8 @@ class OutboxRelay:
         if errors:
             raise errors[0]
 
-    async def _accept(self, number: int, text: str) -> bool:
+    async def _accept(self, number: int, body: str) -> bool:
+        text = await self._engine.ledger.codec.decode(body)
         try:
             request = msgspec.json.decode(text, type=Request)
             result = await self._dispatcher.accept(

@@ -10,6 +10,7 @@ from typing import Any
 from weakref import WeakSet
 
 from temporalio.common import VersioningBehavior
+from temporalio.converter import DataConverter
 from temporalio.plugin import SimplePlugin
 from temporalio.service import RPCError
 from temporalio.worker import ReplayerConfig, Worker, WorkerConfig, WorkflowRunner
@@ -26,9 +27,11 @@ from onceward.core.protocol.lookalikes import hold_renamed
 from onceward.destinations.base import Destination
 from onceward.guarded.decorator import spec_of
 from onceward.ledger import Ledger, facts, renames, schema
+from onceward.ledger.codec import Codec
 from onceward.worker import notices
 from onceward.worker.binding import Binding
 from onceward.worker.dispatcher import Dispatcher
+from onceward.worker.encoding import Encoder
 from onceward.worker.failures import FailureLookup
 from onceward.worker.guard import Guard
 from onceward.worker.guard_task import name_of, rerun_of
@@ -55,8 +58,9 @@ _WORKFLOWS = (EffectWorkflow, AcceptedWorkflow, ReconcileWorkflow, StatusWorkflo
 class Onceward(SimplePlugin):
     """Pass this to `Client.connect(plugins=[...])`. Every worker on that client inherits it.
 
-    It leaves the data converter and the payload codec as they are, and never makes a worker take
-    a kind of task that it would not take anyway. A second worker serves a queue of our own.
+    It leaves the data converter as it is, and stores fields and results by its payload codec. It
+    never makes a worker take a kind of task that it would not take anyway. A second worker serves
+    a queue of our own.
     """
 
     _engine_of: Callable[[Ledger, Routes], Engine] = Engine
@@ -145,8 +149,15 @@ class Onceward(SimplePlugin):
             FailureInterceptor(_takes_activities(config), unguarded),
         ]
         queue = config["task_queue"].removesuffix(messages.SYSTEM_QUEUE_SUFFIX)
-        self._guard.adopt(queue, activities, config["client"].data_converter)
+        client = config["client"]
+        self._guard.adopt(queue, activities, client.data_converter)
+        self.use_codec(client.data_converter, client.namespace)
         return super().configure_worker(config)
+
+    def use_codec(self, converter: DataConverter, namespace: str) -> None:
+        """The first that it is given covers the ledger. A worker gives its client's."""
+        if converter.payload_codec and not self.engine.ledger.codec.present:
+            self.engine.ledger.codec = Codec.of_client(converter, namespace)
 
     def configure_replayer(self, config: ReplayerConfig) -> ReplayerConfig:
         config["workflows"] = _joined(config.get("workflows", ()), _WORKFLOWS)
@@ -223,6 +234,7 @@ class Onceward(SimplePlugin):
             Job(f"{home}: accepted requests", outbox.drain, 1),
             Job("schema", partial(ledger.read, schema.is_current, ledger.database), 5),
             Job("health report", self.engine.health.publish, 1),
+            *Encoder(ledger, self.engine.routes).jobs,
         ]
         if self._every is not None:
             scheduler = ReconcileScheduler(lambda: worker.client, queue, self._every)

@@ -13,6 +13,8 @@ class Ok(Frozen, frozen=True, tag="ok"):
     result: Any = None
     status: str | None = None
     """For `progress`. By default it is read from the result."""
+    bare: bool = False
+    """The id is the whole result, so a codec must cover it too."""
 
 
 RAISED = "raised "
@@ -83,6 +85,7 @@ class Match(Frozen, frozen=True):
     reference: str | None = None
     status: str | None = None
     flaw: Flaw | None = None
+    bare: bool = False
 
 
 class Present(Frozen, frozen=True, tag="PRESENT"):

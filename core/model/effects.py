@@ -97,6 +97,8 @@ class Route:
     effect_type: EffectType
     destination: str
     declaration: Declaration
+    quotes: bool = True
+    """Whether the reasons that it gives may be in the provider's words."""
 
     def account(self, scope: str) -> str:
         if (account := self.declaration.account(scope)) is None:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from onceward.core.errors import ConfigError
 from onceward.core.model.declaration import Duration, seconds, spell
 from onceward.core.model.identity import Subject
-from onceward.core.values import MAX_DIGITS, fingerprint
+from onceward.core.values import MAX_DIGITS, fingerprint, salted
 
 EXACT = Context(prec=1000)
 """Sums of amounts, which have up to a hundred digits each, are never rounded."""
@@ -77,11 +77,18 @@ class Budget:
         """An amount that can't be told takes all the room that there is."""
         return cost if (cost := self.cost(fields)).is_finite() else amount_of(self.limit)
 
-    def key(self, subject: Subject, fields: Mapping[str, Any]) -> str:
+    def key(self, subject: Subject, fields: Mapping[str, Any], salt: str = "") -> str:
         """Without the limit, so that changing it keeps what was spent."""
         known = {**fields, **subject.identity}
         group = {by: it.strip() if isinstance(it := known.get(by), str) else it for by in self.by}
-        return fingerprint([subject.effect_type, subject.scope, self.sum, self.period, group])
+        key = fingerprint([subject.effect_type, subject.scope, self.sum, self.period, group])
+        return salted(key, salt) if group.keys() - subject.identity.keys() else key
+
+    def other_keys(self, subject: Subject, fields: Mapping[str, Any], salt: str) -> set[str]:
+        """Under which the same budget counts effects that are erased, or older than the salt."""
+        material = {by: salted(fingerprint(fields.get(by)), salt) for by in self.by}
+        erased = {self.erased_key(subject, fields, it) for it in ({}, material)}
+        return {*erased, self.key(subject, fields)} - {self.key(subject, fields, salt)}
 
     def erased_key(
         self, subject: Subject, fields: Mapping[str, Any], material: Mapping[str, str]

@@ -1,11 +1,12 @@
 """What a caller is told."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, assert_never
 
 from onceward.core.errors import SendsHeld
+from onceward.core.model import quotes
 from onceward.core.model.possible_sends import PossibleSend, any_unverified
 from onceward.core.model.record import Ending, Failure, Record
 from onceward.core.model.states import IN_DOUBT, Hold, OutcomeKind, Stage, State
@@ -92,13 +93,16 @@ _SUMMARY = {
 
 
 def outcome_of(
-    record: Record, request_id: str, payloads: Mapping[str, str], possible: Sequence[PossibleSend]
+    record: Record,
+    request_id: str,
+    stored: Callable[[str | None], str | None],
+    possible: Sequence[PossibleSend],
 ) -> Outcome:
     """Where the effect stands, for a request that agrees with it and is not denied."""
     state = record.state
     if proof := record.proof:
         mine = proof.request_id == request_id
-        text = payloads.get(record.result or "")
+        text = stored(record.result)
         result = json.loads(text) if text else None
         return Outcome(
             record.effect_id,
@@ -120,7 +124,7 @@ def outcome_of(
             record.effect_id,
             OutcomeKind.FAILED,
             state,
-            _failed(failure, bool(possible), later=bool(record.progress)),
+            quotes.expanded(_failed(failure, bool(possible), later=bool(record.progress)), stored),
             progress=record.progress,
             with_caveat=bool(possible),
             error_type=failure.error_type,

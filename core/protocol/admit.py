@@ -1,5 +1,6 @@
 """The one way in. Every request, from a workflow, the service or a driver, is admitted here."""
 
+from onceward.core import values
 from onceward.core.model import events, outcomes
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import Intent, Route
@@ -44,7 +45,7 @@ def admit(
     if (
         intent
         and not own_retry
-        and (fields := differing(record, intent) + _relinked(record, caller))
+        and (fields := differing(record, intent, tx.salt) + _relinked(record, caller))
     ):
         outcome = outcomes.conflict(record, fields)
     elif denial:
@@ -71,13 +72,21 @@ def _denial(record: Record, allowed: Permission) -> Check | None:
     return allowed.denial if record.state in (None, State.PERSISTED) else None
 
 
-def differing(record: Record, intent: Intent, *, cancelled_too: bool = False) -> tuple[str, ...]:
+def differing(
+    record: Record, intent: Intent, salt: str, *, cancelled_too: bool = False
+) -> tuple[str, ...]:
     if record.binding is None or (record.state is State.CANCELLED and not cancelled_too):
         return ()
     stored = record.binding.material
     gained = {it for it in intent.defaults.items() if it[0] not in stored}
-    differences = stored.items() ^ (intent.material.items() - gained)
-    return tuple(sorted({field for field, _ in differences}))
+    given = dict(intent.material.items() - gained)
+    same = {field for field, it in given.items() if stored.get(field) in _spellings(it, salt)}
+    return tuple(sorted((stored.keys() | given.keys()) - same))
+
+
+@rule("what was stored before there was a codec is still recognised")
+def _spellings(fingerprint: str, salt: str) -> tuple[str, ...]:
+    return fingerprint, values.salted(fingerprint, salt)
 
 
 def _relinked(record: Record, caller: Caller) -> tuple[str, ...]:
@@ -95,7 +104,7 @@ def record_decision(
 ) -> None:
     """Record a decision that led to no send, once for each request and answer."""
     record, caller = tx.record, allowed.caller
-    reworded = intent and record.binding and record.binding.digest != intent.digest
+    reworded = intent and record.binding and not tx.is_bound_to(intent.digest)
     # Among more waiting callers than the record remembers, each poll would look new.
     crowded = (
         not outcome.kind.final and len(record.recent_answers) >= RECENT_ANSWERS and not reworded
@@ -106,4 +115,5 @@ def record_decision(
     variant = next_actions.variant_of(tx, intent)
     checks = (*allowed.checks, gate.dedup(record, sending=False, variant=variant))
     number = record.decisions + 1
-    tx.emit(events.Decided(number, caller, checks, outcome.kind, outcome.message, variant))
+    message = tx.quote(outcome.message) if outcome.kind is OutcomeKind.FAILED else outcome.message
+    tx.emit(events.Decided(number, caller, checks, outcome.kind, message, variant))

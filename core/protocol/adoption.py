@@ -22,7 +22,7 @@ def adopt(
 ) -> tuple[Adoption, str]:
     """The verdict, and how it differs. With no signature, nothing is recorded."""
     record, proof = tx.record, tx.record.proof
-    if fields := differing(record, intent):
+    if fields := differing(record, intent, tx.salt):
         return Adoption.DIFFERS, f"the ledger has another {', '.join(fields)}"
     if proof and found_as and proof.destination_id not in (None, found_as):
         return Adoption.DIFFERS, f"the ledger has it as {proof.destination_id}"

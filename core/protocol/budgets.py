@@ -23,16 +23,18 @@ class Charge(Struct, frozen=True):
         return self.cost > amount_of(self.budget.limit)
 
 
-def charges(declared: EffectType, subject: Subject, payload: str | None) -> list[Charge]:
+def charges(declared: EffectType, subject: Subject, payload: str | None, salt: str) -> list[Charge]:
     fields = values.loads(payload) if payload and declared.budgets else None
     budgets = declared.budgets if fields else ()
-    return [Charge(it, it.key(subject, fields or {}), it.cost(fields or {})) for it in budgets]
+    return [
+        Charge(it, it.key(subject, fields or {}, salt), it.cost(fields or {})) for it in budgets
+    ]
 
 
 def owed(tx: Transaction, declared: EffectType, payload: str | None) -> list[Charge]:
     """Those in which the effect is not counting already."""
     record, counted = tx.record, tx.shared.counted
-    due = charges(declared, record.subject, payload)
+    due = charges(declared, record.subject, payload, tx.salt)
     return [each for each in due if (each.key, record.reference) not in counted]
 
 

@@ -3,8 +3,10 @@
 Each public function here is the body of one ledger transaction, and is safe to repeat.
 """
 
+import re
 from collections.abc import Sequence
 from functools import partial
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -30,6 +32,9 @@ from onceward.core.protocol.sight_checks import SightCheck
 from onceward.core.protocol.transaction import Transaction
 from onceward.core.rules import rule
 
+_Reasoned = TypeVar("_Reasoned", bound=answers.Answer | ProbeResult | None)
+_STATUS = re.compile(r"(HTTP \d{3}\b:? ?)?(.*)", re.DOTALL)
+
 
 @rule("late evidence is kept")
 def record_answer(
@@ -45,15 +50,17 @@ def record_answer(
         events.Answered, claim.attempt, claim.token, claim.reference, requests=requests
     )
     if attempt := record.attempt(claim.token):
+        answer = _quoted(tx, route, answer)
         breaker.answered(tx, route.declaration, attempt, answer)
     if isinstance(answer, answers.Exists):
         if attempt and attempt.status not in (AttemptStatus.OK, AttemptStatus.TAKEN):
             _weigh(tx, answered(answer, needs_probe=route.declaration.probes))
     elif isinstance(answer, answers.Ok):
+        result = tx.keep_result(answer.result)  # On a repeat too: the codec may have been down.
         if attempt is None or attempt.status is not AttemptStatus.OK:
             tx.name(claim.subject, route.destination)
             lost = attempt is not None and attempt.status is AttemptStatus.LOST
-            kept = answers.Ok(objects.new_id(tx, answer.id), tx.keep_result(answer.result))
+            kept = answers.Ok(objects.new_id(tx, answer.id), result)
             _weigh(tx, answered(kept), unexpected=lost)
             objects.check_receipt(tx, route.destination, route.declaration, kept.id)
             made = Match(kept.id, None, claim.reference, answer.status)
@@ -85,6 +92,7 @@ def record_probe(
     """`narrow` is true if the probe could not do without fields that are not identity."""
     record, declared = tx.record, route.declaration
     tx.name(probe.subject, route.destination)
+    probe_result = _quoted(tx, route, probe_result)
     if answers.reached(probe_result):
         breaker.probe_answered(tx, declared, probe.began)
     matches = probe_result.matches if isinstance(probe_result, Present) else ()
@@ -173,6 +181,19 @@ def record_orphan(tx: Transaction, subject: Subject, destination: str, match: Ma
     stamp = f"the unknown reference {match.reference}" if match.reference else "no reference"
     tx.emit(events.Found(FindingKind.ORPHANED, f"{destination} holds {match.id}, with {stamp}"))
     return True
+
+
+def _quoted(tx: Transaction, route: Route, said: _Reasoned) -> _Reasoned:
+    """With the provider's words set apart, since they may quote the customer."""
+    if said is None or not (route.quotes and tx.salt):
+        return said
+    if isinstance(said, answers.Ok | Present | Absent):
+        return said
+    [(status, words)] = _STATUS.findall(said.reason)[:1]
+    quoted = replace(said, reason=status + tx.quote(words))
+    if isinstance(said, answers.Ambiguous):
+        return replace(quoted, refusal=_quoted(tx, route, said.refusal))
+    return quoted
 
 
 def _nothing(found: Attribution, complete: bool) -> Absent | Indeterminate:

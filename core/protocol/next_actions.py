@@ -27,6 +27,8 @@ class Claim(Struct, frozen=True):
     stamp: str
     payload: str
     request_id: str
+    salt: str = ""
+    """So that recording its answer does not depend on a codec."""
 
 
 class Probe(Struct, frozen=True):
@@ -48,6 +50,7 @@ class Probe(Struct, frozen=True):
     """False if only `follows` is read."""
     follows: tuple[str, str] | None = None
     """The reference and id of an object whose progress is read by that id."""
+    salt: str = ""
 
 
 class Result(Struct, frozen=True):
@@ -78,7 +81,7 @@ def waiting(tx: Transaction, outcome: Outcome, wait: Wait) -> Result:
 def current_outcome(tx: Transaction, route: Route | None, request_id: str = "") -> Outcome:
     """Where the effect stands. `route` is None if this process doesn't declare its type."""
     possible = restore.possible_sends(tx, route.declaration if route else None)
-    return outcomes.outcome_of(tx.record, request_id, tx.payloads, possible)
+    return outcomes.outcome_of(tx.record, request_id, tx.stored, possible)
 
 
 def denied(tx: Transaction, route: Route, reason: str) -> Outcome:
@@ -87,8 +90,7 @@ def denied(tx: Transaction, route: Route, reason: str) -> Outcome:
 
 def variant_of(tx: Transaction, intent: Intent | None) -> str | None:
     """Keep a request's payload if it is not the one that stands, and return its digest."""
-    binding = tx.record.binding
-    differs = intent and binding and binding.digest != intent.digest
+    differs = intent and tx.record.binding and not tx.is_bound_to(intent.digest)
     return tx.keep(intent.payload) if intent and differs else None
 
 
@@ -102,8 +104,7 @@ def claim(
     replay: bool,
 ) -> Claim:
     record, declared, caller = tx.record, route.declaration, allowed.caller
-    payload = record.binding and tx.payloads.get(record.binding.digest)
-    if not payload:
+    if not (payload := tx.payload()):
         raise RuntimeError(f"the open effect {record.effect_id} has no payload")
     variant = variant_of(tx, intent)
     checks = (*allowed.checks, gate.dedup(record, sending=True, variant=variant))
@@ -121,7 +122,7 @@ def claim(
     tx.emit(events.Claimed(attempt, token, deadline, *sent))
     breaker.claimed(tx, declared)
     return Claim(
-        record.subject, attempt, token, record.reference, stamp, payload, caller.request_id
+        record.subject, attempt, token, record.reference, stamp, payload, caller.request_id, tx.salt
     )
 
 
@@ -138,7 +139,7 @@ def probe(tx: Transaction, route: Route, intent: Intent | None = None) -> Probe:
     digests = dict(record.earlier)
     if record.binding:
         digests[record.reference] = record.binding.digest
-    payloads = {ref: tx.payloads[key] for ref, key in digests.items() if key in tx.payloads}
+    payloads = {ref: text for ref, key in digests.items() if (text := tx.stored(key))}
     since = record.created_at if record.generation.sends else 0
     if (recovery := restore.recovery_check(tx, route.declaration)) and not recovery.cleared:
         since = 0  # Nothing says how old a forgotten send is.
@@ -153,4 +154,4 @@ def probe(tx: Transaction, route: Route, intent: Intent | None = None) -> Probe:
     follows = (proof.reference, followed) if proof and followed else None
     scans = not follows or (route.declaration.probes and record.watched)
     found_by = (payloads, stamps, since, check, bound, clearing, scans, follows)
-    return Probe(record.subject, tx.now, record.reference, *found_by)
+    return Probe(record.subject, tx.now, record.reference, *found_by, tx.salt)

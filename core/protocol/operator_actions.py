@@ -5,7 +5,6 @@ from typing import assert_never
 
 from msgspec import Struct
 
-from onceward.core import values
 from onceward.core.errors import ActionRefused, InvalidEffect, WorkflowGone
 from onceward.core.model import events, possible_sends
 from onceward.core.model.callers import Signature
@@ -225,9 +224,7 @@ def _mark_done(tx: Transaction, by: Signature, detail: Detail) -> ActionResult:
     named = detail.destination_id
     if named and (other := objects.claimant(tx, record.subject, record.destination, named)):
         raise objects.ObjectTaken(named, other.subject)
-    digest = None
-    if detail.result is not None:  # Not `keep`, which stores nothing for an erased effect.
-        tx.payloads[digest := values.digest(detail.result)] = detail.result
+    digest = None if detail.result is None else tx.keep(detail.result, although_erased=True)
     tx.emit(events.MarkedDone(by, detail.destination_id, digest))
     if waiter and detail.needs_result and not digest:
         tx.emit(events.ResultAwaited(waiter))
@@ -290,7 +287,7 @@ def _reopen(tx: Transaction, by: Signature, corrected: Intent | None) -> None:
             tx.emit(events.Resolved(by, finding.number))
     next_reference(tx, by)
     if corrected:
-        tx.emit(events.Bound(tx.keep(corrected.payload), corrected.material))
+        tx.emit(tx.binding_of(corrected))
     elif binding:
         tx.emit(events.Bound(binding.digest, binding.material))
     if record.binding:

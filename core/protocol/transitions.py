@@ -45,7 +45,7 @@ def request(
     `after_cutover` is true if code without Onceward may have run its earlier attempts. `attempts`
     is how many sends a guarded activity's retry policy allows.
     """
-    route = _begin(tx, route)
+    route, caller = _begin(tx, route), tx.quoting(caller)
     if after_cutover:
         _note_cutover(tx, route, intent, caller)
     lookalikes.compare(tx, route, intent, caller)
@@ -83,7 +83,7 @@ def _note_cutover(tx: Transaction, route: Route, intent: Intent, caller: Caller)
 def accept(tx: Transaction, route: Route, intent: Intent, caller: Caller) -> Probe | Result:
     """For a caller that may go away, so the service becomes the owner."""
     record, repeat = tx.record, tx.record.binding is not None
-    route = _begin(tx, route)
+    route, caller = _begin(tx, route), tx.quoting(caller)
     lookalikes.compare(tx, route, intent, caller)
     withdrawal.renew(tx, intent, caller)
     allowed = admit(tx, route, caller, intent)

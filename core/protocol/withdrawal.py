@@ -81,7 +81,7 @@ def renew(tx: Transaction, intent: Intent, caller: Caller) -> None:
     record = tx.record
     if not record.renewable or caller.request_id in record.withdrawn:
         return
-    if record.erased or differing(record, intent, cancelled_too=True):
+    if record.erased or differing(record, intent, tx.salt, cancelled_too=True):
         operator_actions.next_reference(tx, _CHANGED)  # A reference has one payload.
     else:
         tx.emit(events.Renewed())
@@ -90,4 +90,4 @@ def renew(tx: Transaction, intent: Intent, caller: Caller) -> None:
 @rule("a workflow that lacks its result is on a list")
 def await_result(tx: Transaction, caller: Caller) -> None:
     if tx.record.proof and tx.record.awaits_result is None:
-        tx.emit(events.ResultAwaited(caller, unusable=tx.record.result in tx.payloads))
+        tx.emit(events.ResultAwaited(caller, unusable=bool(tx.stored(tx.record.result))))

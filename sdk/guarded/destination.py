@@ -68,6 +68,8 @@ CALL: ContextVar[Call | None] = ContextVar("call", default=None)
 class GuardedFunction(FunctionDestination):
     """Its functions take the activity's arguments, refuse by raising, and keep whole results."""
 
+    quotes = False
+
     def __init__(self, spec: Once, owner: object, converter: PayloadConverter) -> None:
         super().__init__(spec.name, spec.function, probe=spec.probe, **(_DEFAULTS | spec.options))
         self.spec, self._owner = spec, owner
@@ -100,16 +102,19 @@ class GuardedFunction(FunctionDestination):
         call, watch = _call_for(outbound), WATCH.get()
         if call and not (watch and watch.stopped):
             call.returned.append(returned)
-        return Ok(id_of(returned), self.results.stored(returned), self._status(returned))
+        made = self._match(returned)
+        return Ok(made.id, made.result, made.status, made.bare)
 
     def _probe_result(self, found: Any, outbound: Outbound) -> ProbeResult:
         if doubt := doubt_about(found, needs_objects=self.results.needed):
             return doubt
         if call := _call_for(outbound):
             call.found += found
-        return probe_result_of(
-            [Match(id_of(it), self.results.stored(it), status=self._status(it)) for it in found]
-        )
+        return probe_result_of([*map(self._match, found)])
+
+    def _match(self, made: Any) -> Match:
+        stored, bare = self.results.stored(made), isinstance(made, str | int)
+        return Match(id_of(made), stored, status=self._status(made), bare=bare)
 
     def _status(self, made: Any) -> str | None:
         if not (progress := self.declaration.progress):

@@ -128,6 +128,7 @@ async def read_effect(request: Request, effect_id: str, wait: Wait = 0) -> Respo
     if wait and found.record.open:
         await node.intake.settled(found.record.effect_id, wait)
         found = await node.ledger.read(history.resolve, found.record.effect_id)
+    [found] = await node.ledger.decoded([found])
     outcome = await node.operator.outcome(found)
     forgotten = outcome.kind is OutcomeKind.UNKNOWN  # As it may be after a restore.
     if not (found.record.state or found.record.findings or forgotten):

@@ -16,6 +16,7 @@ class Settings:
     home: Path
     ledger: str
     task_queue: str
+    codec_endpoint: str | None = None
 
     @classmethod
     def from_environment(
@@ -33,6 +34,7 @@ class Settings:
             home,
             ledger or f"sqlite:///{home / _LEDGER}",
             variable("ONCEWARD_TASK_QUEUE") or DEFAULT_TASK_QUEUE,
+            variable("TEMPORAL_CODEC_ENDPOINT"),
         )
 
 

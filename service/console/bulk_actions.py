@@ -8,7 +8,6 @@ from starlette.exceptions import HTTPException
 
 from onceward.core.errors import InvalidEffect, OncewardError
 from onceward.core.protocol.operator_actions import Verb
-from onceward.ledger import search
 from onceward.ledger.plans import PlanState
 from onceward.operations import bulk
 from onceward.service.console.forms import choice, filter_of, form_of, number
@@ -52,7 +51,7 @@ async def watch(request: Request, name: str) -> Response:
         verb=verb,
         plan=plan,
         shown=shown,
-        fields=await operator.ledger.read(search.fields, shown),
+        fields=await operator.fields(shown, required=verb is Verb.APPROVE),
         gone=await bulk.why_gone(operator, plan),
     )
 

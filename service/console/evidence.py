@@ -1,9 +1,11 @@
 """One effect's history, arranged for a person to read."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from onceward.core import values
+from onceward.core.errors import CodecFailed
 from onceward.core.model import events
 from onceward.core.model.callers import Caller
 from onceward.core.model.events import Entry
@@ -67,8 +69,10 @@ async def facts_of(operator: Operator, seen: History) -> list[tuple[str, str]]:
         facts.append(("Progress", f"{latest.stage} (its status is {latest.status or 'not given'})"))
     route = operator.routes and operator.routes.get(record.subject.effect_type)
     if route and record.binding and route.effect_type.budgets:
-        payload = seen.payloads.get(record.binding.digest)
-        charges = budgets.charges(route.effect_type, record.subject, payload)
+        payload, charges = seen.payloads.get(record.binding.digest), []
+        with suppress(CodecFailed):
+            salt = await operator.ledger.salt(record.subject.effect_type)
+            charges = budgets.charges(route.effect_type, record.subject, payload, salt)
         spent = await operator.ledger.run(spending.spent, [each.key for each in charges])
         for each in charges:
             left = max(EXACT.subtract(amount_of(each.budget.limit), spent[each.key].total), 0)

@@ -9,10 +9,10 @@ from onceward.core.model.controls import ControlKind, Target
 from onceward.core.model.states import Attention
 from onceward.core.protocol import steps
 from onceward.core.protocol.operator_actions import Verb, legal
-from onceward.ledger import breakers, controls, facts, history, job_runs, schema, waiters
+from onceward.ledger import breakers, controls, facts, job_runs, schema, waiters
 from onceward.ledger.overview import overview
-from onceward.ledger.search import Filter, fields, find, look
-from onceward.operations import bulk, export
+from onceward.ledger.search import Filter, find, look
+from onceward.operations import bulk, export, views
 from onceward.service.api import reports
 from onceward.service.console.evidence import callers_in, facts_of, fields_in, steps_of
 from onceward.service.console.forms import choice, filter_of, number
@@ -59,7 +59,7 @@ async def search(request: Request) -> Response:
         request,
         "search",
         found=found,
-        fields=await state.ledger.read(fields, found.records),
+        fields=await operator_of(request).fields(found.records),
         near={each: urlencode(given | {"q": each}) for each in found.near},
         wanted=wanted,
         ticked=bool(query.get("ticked")),
@@ -90,7 +90,7 @@ async def approvals(request: Request) -> Response:
     queue = []
     for listed in found.records:
         # The version on the form must be that of the payload shown, so both come from one read.
-        seen = await ledger.read(history.resolve, listed.effect_id)
+        seen = await operator_of(request).shown(listed.effect_id)
         if (binding := seen.record.binding) and Verb.APPROVE in legal(seen.record):
             why = next((each.rationale for each in callers_in(seen) if each.rationale), None)
             limits = await facts_of(operator_of(request), seen)
@@ -102,7 +102,7 @@ async def approvals(request: Request) -> Response:
 async def effect_page(request: Request, effect: str) -> Response:
     state = state_of(request)
     operator = operator_of(request)
-    seen = await operator.resolve(effect)
+    seen = await operator.shown(effect)
     record, routes = seen.record, state.operator.routes
     destination = routes.destinations.get(record.destination) if routes else None
     impossible = [] if state.operator.can_probe(record) else [Verb.PROBE]
@@ -128,6 +128,7 @@ async def effect_page(request: Request, effect: str) -> Response:
         outcome=await operator.outcome(seen),
         steps=steps_of(seen),
         fields=fields_in(seen, record.binding.digest if record.binding else None),
+        why_not_shown=views.why_not_shown(seen),
         result=seen.payloads.get(record.result or ""),
         declared=destination.declaration if destination else None,
         next_probe=steps.next_probe_at(record, destination.declaration) if destination else None,

@@ -9,13 +9,14 @@ from functools import partial
 from typing import Any
 
 from temporalio.client import Client
+from temporalio.converter import DataConverter
 from temporalio.service import RPCError
 
 from onceward.core.errors import WrongLedger
 from onceward.operations.operator import Operator
 from onceward.service.config import Config
 from onceward.service.config.settings import Settings
-from onceward.service.runtime import cluster
+from onceward.service.runtime import cluster, codec_server
 from onceward.service.runtime.metrics import Metrics
 from onceward.worker.binding import Binding
 from onceward.worker.dispatcher import Dispatcher
@@ -36,6 +37,10 @@ class Node:
             sweep_every=config.sweep_every,
             prune_after=config.prune_after,
         )
+        self._converter = DataConverter.default
+        if settings.codec_endpoint:  # Now, since it accepts effects before Temporal is reached.
+            self._converter, namespace = codec_server.converter(settings.codec_endpoint)
+            self.plugin.use_codec(self._converter, namespace)
         self.engine = self.plugin.engine
         self.ledger, self.routes = self.engine.ledger, self.engine.routes
         self.client: Client | None = None
@@ -76,6 +81,7 @@ class Node:
 
     async def _connect(self, options: dict[str, Any]) -> None:
         """This binds the ledger at once, since the service accepts effects before they are sent."""
+        options = options | {"data_converter": self._converter}
         self.client = await cluster.connect(options, [self.plugin])
         if client := self.client:
             with suppress(RPCError):  # The first effect asks again.

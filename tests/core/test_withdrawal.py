@@ -130,4 +130,4 @@ def test_any_type_may_gain_a_field_with_a_default():
     pad.ask()
     for currency, fields in (("USD", ()), ("EUR", ("currency",))):
         intent = intent_of(Gained(order_id="9410", currency=currency), "acme")
-        assert differing(pad.record, intent) == fields
+        assert differing(pad.record, intent, "") == fields
