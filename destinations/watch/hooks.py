@@ -8,12 +8,12 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 from weakref import WeakKeyDictionary
 
 import wrapt
 
-from onceward.destinations.watch.rules import WATCH, HiddenRetry, Request, Watch
+from onceward.destinations.watch.rules import WATCH, HiddenRetry, Observer, Request, Watch
 
 Call: TypeAlias = Callable[..., Any]
 
@@ -57,7 +57,7 @@ def _submit(watch: Watch, call: Call, _: Any, function: Call, /, *args: Any, **n
 
 
 @dataclass
-class _Writing:
+class Writing:
     method: str
     url: str
     request: Request | None = None
@@ -66,8 +66,13 @@ class _Writing:
     """None once the watch has been told of it."""
     length: int = 0
 
+    @classmethod
+    def on(cls, connection: Any, method: str, url: str) -> Self:
+        through_proxy = url.startswith(("http://", "https://"))
+        return cls(method, url if through_proxy else _origin(connection) + url)
 
-_writing: WeakKeyDictionary[Any, _Writing] = WeakKeyDictionary()
+
+_writing: WeakKeyDictionary[Any, Writing] = WeakKeyDictionary()
 
 
 def _origin(connection: Any) -> str:
@@ -83,15 +88,14 @@ def _putrequest(
     _: Watch, call: Call, connection: Any, method: str, url: str, *args: Any, **named: Any
 ) -> Any:
     call(method, url, *args, **named)
-    through_proxy = url.startswith(("http://", "https://"))
-    _writing[connection] = _Writing(method, url if through_proxy else _origin(connection) + url)
+    _writing[connection] = Writing.on(connection, method, url)
 
 
 def _send(watch: Watch, call: Call, connection: Any, data: Any) -> Any:
     if (writing := _writing.get(connection)) is None:
         return call(data)
     try:
-        request = _inspect(watch, writing, data)
+        request = report_piece(watch, writing, data)
     except HiddenRetry:
         connection.close()
         raise
@@ -102,7 +106,7 @@ def _send(watch: Watch, call: Call, connection: Any, data: Any) -> Any:
         return call(data)
 
 
-def _inspect(watch: Watch, writing: _Writing, data: Any) -> Request:
+def report_piece(watch: Observer, writing: Writing, data: Any) -> Request:
     if writing.request is None:
         head, _, data = bytes(data).partition(b"\r\n\r\n")
         lines = (line.partition(":") for line in head.decode("latin-1").split("\r\n")[1:])
@@ -181,7 +185,7 @@ def _connect_tls(watch: Watch, call: Call, connection: Any) -> Any:
 # httpcore, and so httpx; httpcore2, and so httpx2.
 
 
-def _begin_core(watch: Watch, sent: Any) -> Request:
+def report_core(watch: Observer, sent: Any) -> Request:
     headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in sent.headers}
     request = watch.begin(sent.method.decode(), bytes(sent.url).decode("latin-1"), headers)
     in_memory = type(sent.stream).__name__ == "ByteStream"
@@ -191,12 +195,12 @@ def _begin_core(watch: Watch, sent: Any) -> Request:
 
 
 def _handle(watch: Watch, call: Call, _: Any, request: Any) -> Any:
-    with _during(seen := _begin_core(watch, request)):
+    with _during(seen := report_core(watch, request)):
         return _answered(seen, call(request))
 
 
 async def _handle_async(watch: Watch, call: Call, _: Any, request: Any) -> Any:
-    with _during(seen := _begin_core(watch, request)):
+    with _during(seen := report_core(watch, request)):
         return _answered(seen, await call(request))
 
 
@@ -245,13 +249,17 @@ async def _aio_connect(watch: Watch, call: Call, _: Any, req: Any, *args: Any, *
         raise
 
 
-async def _aio_send(watch: Watch, call: Call, sent: Any, *args: Any, **named: Any) -> Any:
+async def report_aio(watch: Observer, sent: Any) -> Request:
     request = watch.begin(sent.method, str(sent.url), sent.headers)
     if isinstance(body := sent.body, sys.modules["aiohttp"].BytesPayload):
         body = await body.as_bytes()
     watch.body(request, body if isinstance(body, bytes) else None)
     request.left = True
-    with _during(request):
+    return request
+
+
+async def _aio_send(watch: Watch, call: Call, sent: Any, *args: Any, **named: Any) -> Any:
+    with _during(request := await report_aio(watch, sent)):
         response = await call(*args, **named)
     _replies[response] = request
     return response
@@ -296,7 +304,7 @@ _HOOKS: dict[str, dict[str, Any]] = {
 _awaited: set[str] = set()
 
 
-class _Wrapper(wrapt.FunctionWrapper):  # type: ignore[type-arg]
+class Wrapper(wrapt.FunctionWrapper):  # type: ignore[type-arg]
     pass
 
 
@@ -317,10 +325,10 @@ def _wrap(module: Any) -> None:
         if (owner := getattr(module, kind, None)) is None:  # Another thread is importing it.
             continue
         method = inner = vars(owner).get(name)
-        while inner is not None and not isinstance(inner, _Wrapper):
+        while inner is not None and not isinstance(inner, Wrapper):
             inner = getattr(inner, "__wrapped__", None)
         if method and inner is None:
-            setattr(owner, name, _Wrapper(method, partial(_dispatch, hook)))
+            setattr(owner, name, Wrapper(method, partial(_dispatch, hook)))
 
 
 def _dispatch(hook: Call, call: Call, instance: Any, args: Any, named: Any) -> Any:

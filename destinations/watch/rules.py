@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -34,7 +34,7 @@ class Request:
     path: str
     query: str
     write: bool
-    key: str | None
+    key: str | None = None
     began: float = field(default_factory=time.monotonic)
     ended: float | None = None
     digest: bytes | None = None
@@ -75,10 +75,32 @@ class Request:
         return f"{self.method} {without_variables(self.host)}{public_path(self.path)}"
 
 
-class Watch:
+class Observer:
+    """Is told of each request, and tells the writes from the rest."""
+
+    def __init__(self, harmless: Sequence[str]) -> None:
+        self._harmless = harmless
+
+    def begin(self, method: str, url: str, headers: Mapping[str, str]) -> Request:
+        """Before its first byte."""
+        parts, method = urlsplit(url), method.upper()
+        host, path = parts.netloc.rpartition("@")[2], parts.path or "/"
+        address = f"{parts.scheme}://{host}{path}"
+        harmless = any(fnmatchcase(address, each) for each in self._harmless)
+        return Request(method, host, path, parts.query, method not in _READS and not harmless)
+
+    def body(self, request: Request, body: bytes | None) -> None:
+        """Before its last byte, with None for a stream."""
+        if request.write and body is not None:
+            request.digest = hashlib.sha256(body).digest()
+            request.write = not _asks_for_a_token(body)
+
+
+class Watch(Observer):
     """The requests of one send. They can put its answer in doubt, and never do more."""
 
     def __init__(self, declared: Declaration, outbound: Outbound) -> None:
+        super().__init__(declared.harmless)
         self._declared, self._outbound = declared, outbound
         self._requests: list[Request] = []
         self._began = time.monotonic()
@@ -87,25 +109,17 @@ class Watch:
         """The write whose repeat was stopped."""
 
     def begin(self, method: str, url: str, headers: Mapping[str, str]) -> Request:
-        """Before its first byte. Raises `HiddenRetry` if it must not leave."""
-        parts, method = urlsplit(url), method.upper()
-        host, path = parts.netloc.rpartition("@")[2], parts.path or "/"
-        address = f"{parts.scheme}://{host}{path}"
-        harmless = any(fnmatchcase(address, each) for each in self._declared.harmless)
-        write = method not in _READS and not harmless
-        request = Request(
-            method, host, path, parts.query, write, self._key(headers) if write else None
-        )
+        """Raises `HiddenRetry` if it must not leave."""
+        if (request := super().begin(method, url, headers)).write:
+            request.key = self._key(headers)
         self._stop_retry(request, body_known=False)
         if self._answer is None:
             self._requests.append(request)
         return request
 
     def body(self, request: Request, body: bytes | None) -> None:
-        """Before its last byte, with None for a stream. Raises `HiddenRetry` as `begin` does."""
-        if request.write and body is not None:
-            request.digest = hashlib.sha256(body).digest()
-            request.write = not _asks_for_a_token(body)
+        """Raises `HiddenRetry` as `begin` does."""
+        super().body(request, body)
         self._stop_retry(request, body_known=True)
         self._stop_straggler(request)
 
