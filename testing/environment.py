@@ -15,7 +15,7 @@ from temporalio.worker import Worker
 
 from onceward import Destination, Effect, Onceward
 from onceward.local.temporal import dev_server
-from onceward.testing.skipping import SkippingEngine
+from onceward.testing.skipping import Skipper
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,6 @@ class _Throwaway(Onceward):
     _lasting = False
 
 
-class _Skipping(_Throwaway):
-    _engine_of = SkippingEngine
-
-
 @asynccontextmanager
 async def environment(
     routes: Mapping[type[Effect], Destination] | None = None,
@@ -55,12 +51,13 @@ async def environment(
 ) -> AsyncIterator[Environment]:
     """A worker with the plugin. Given no address or client, it starts a Temporal dev server.
 
-    With `skip_time`, the ledger's clock jumps over each wait that time alone would end.
+    With `skip_time`, an effect's clock jumps over each wait that time alone would end.
     """
     async with AsyncExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onceward-")))
-        kind = _Skipping if skip_time else _Throwaway
-        plugin = kind(f"sqlite:///{folder}/ledger.db", routes, reconcile_every=None)
+        plugin = _Throwaway(f"sqlite:///{folder}/ledger.db", routes, reconcile_every=None)
+        if skip_time:
+            stack.enter_context(Skipper(plugin.engine.ledger).skipping())
         stack.push_async_callback(plugin.engine.close)
         await plugin.engine.open()
         if client:

@@ -63,7 +63,6 @@ class Onceward(SimplePlugin):
     a queue of our own.
     """
 
-    _engine_of: Callable[[Ledger, Routes], Engine] = Engine
     _lasting = True
     """False for a throwaway ledger, of which Temporal need keep nothing."""
 
@@ -81,7 +80,7 @@ class Onceward(SimplePlugin):
         self._every = (
             None if reconcile_every is None else seconds("reconcile_every", reconcile_every)
         )
-        self.engine = self._engine_of(Ledger(ledger, schema), Routes(routes or {}))
+        self.engine = Engine(Ledger(ledger, schema), Routes(routes or {}))
         self._guard = Guard(self.engine)
         self._users, self._helpers = 0, WeakSet[Worker]()
         self._queue_locks = defaultdict[object, asyncio.Lock](asyncio.Lock)
