@@ -3,6 +3,7 @@
 from onceward.testing.canned import CannedOutcomes
 from onceward.testing.conformance import check_destination
 from onceward.testing.environment import Environment, environment
+from onceward.testing.faults import Round, each_fault
 from onceward.testing.memory import Cue, MemoryDestination
 
 __all__ = [
@@ -10,6 +11,8 @@ __all__ = [
     "Cue",
     "Environment",
     "MemoryDestination",
+    "Round",
     "check_destination",
+    "each_fault",
     "environment",
 ]

@@ -28,7 +28,7 @@ NOT_SUPPLIED = {
     *("CardClosed", "FunctionTool", "order_id", "plugin", "text", "tool", "ToolContext", "web"),
 }
 # What it leaves to its reader, but uses only in a function that no block calls.
-NOT_CALLED = {"Parcel", "provider", "SANDBOX_URL"}
+NOT_CALLED = {"Parcel", "provider", "SANDBOX_URL", "Transfer"}
 
 
 class Refund(onceward.Effect, name="refund.create"):

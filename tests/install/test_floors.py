@@ -58,6 +58,11 @@ def test_an_activity_is_guarded_on_a_real_server(oldest):
     oldest.check_guarded_activity()
 
 
+def test_each_fault_works(oldest, repository):
+    """It wraps private parts of the SDK and of aiohttp."""
+    oldest.run("pytest", "examples/test_transfer.py", cwd=repository)
+
+
 def test_the_demo_runs(oldest):
     oldest.check_demo()
 

@@ -1,0 +1,3 @@
+from tests.once.conftest import provider
+
+__all__ = ["provider"]
