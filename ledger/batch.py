@@ -20,7 +20,7 @@ from onceward.core.protocol import pruning, reversal
 from onceward.core.protocol.next_actions import Claim, Result
 from onceward.core.protocol.transaction import NotDecoded, Transaction
 from onceward.ledger import keys, rows, tombstones, witnesses
-from onceward.ledger.codec import LATE, Codec, Memo, Needed, is_encoded
+from onceward.ledger.codec import LATE, Codec, Memo, Needed, is_encoded, is_late, is_lost
 from onceward.ledger.database import Database
 from onceward.ledger.shared import ReadSet, Shared, Work
 from onceward.ledger.tables import EffectRow, EventRow, KeyRow, PayloadRow, TombstoneRow
@@ -41,7 +41,7 @@ _UPSERT = """
 """
 _FILLING = f"""
     ON CONFLICT (effect, digest) DO UPDATE SET body = excluded.body
-    WHERE onceward_payloads.body = '{LATE}'
+    WHERE substr(onceward_payloads.body, 1, {len(LATE)}) = '{LATE}'
 """
 # The last row gives the next number, if the highest is a tombstone's: SQLite would use that again.
 _TOMBSTONES = f"""
@@ -102,7 +102,7 @@ class _Effect:
         if self.tombstone:
             return any(pruning.must_be_stored(entry.event) for entry in self.entries)
         current = self.row is None or self.row[2].startswith(f'{{"format":{FORMAT},')
-        late = any(self.bodies.get(digest) == LATE for digest in self.new_bodies)
+        late = any(is_late(self.bodies.get(digest, "")) for digest in self.new_bodies)
         return bool(self.entries or self.visit_at or late) or not current
 
 
@@ -189,13 +189,11 @@ class Batch:
                     effect.payloads[digest] = text
 
     def _transaction(self, effect: _Effect, write: Write) -> Transaction:
-        read_set, decoded = write.read_set, write.memo.decoded
-        salt = read_set.salt
+        read_set, salt = write.read_set, write.read_set.salt
         if salt is None:
-            salt = self.shared.salts.get(read_set.effect_type(effect.record), "")
-        encoded = [digest for digest, body in effect.bodies.items() if body not in decoded]
-        if read_set.without_codec:
-            encoded = []
+            salt = self.shared.salts.get(read_set.effect_type(effect.record), write.memo.salt or "")
+        bodies = {} if read_set.without_codec else effect.bodies
+        encoded = [digest for digest, body in bodies.items() if not is_lost(body, self._now)]
         shared = self.shared.shared
         return Transaction(effect.record, self._now, shared, effect.payloads, encoded, salt)
 
@@ -204,8 +202,8 @@ class Batch:
         new = {
             digest: text
             for digest, text in tx.payloads.items()
-            if effect.bodies.get(digest, LATE) == LATE
-            and effect.new_bodies.get(digest, LATE) == LATE
+            if is_late(effect.bodies.get(digest, LATE))
+            and is_late(effect.new_bodies.get(digest, LATE))
             and (tx.entries or digest in effect.bodies)
         }
         if not (new and self._codec.present and tx.salt):
@@ -214,7 +212,7 @@ class Batch:
         lacking = [text for text in new.values() if text not in encoded]
         if lacking and not write.read_set.without_codec:
             raise Needed(encode=lacking)
-        return {digest: encoded.get(text, LATE) for digest, text in new.items()}
+        return {digest: encoded.get(text, f"{LATE}{self._now}") for digest, text in new.items()}
 
     def _run(self, write: Write) -> Any:
         effect = self._effects[write.effect_id]
@@ -228,6 +226,8 @@ class Batch:
                 or (isinstance(result, Result) and result.withdrawn)
             ):
                 raise SendsHeld(self._why_held)
+            if tx.payloads and not effect_type and write.read_set.salt is write.memo.salt is None:
+                raise Needed(salt_of=effect.record.subject.effect_type)  # Only now is that known.
             effect.new_bodies |= self._bodies(effect, write, tx)
         except Exception as error:
             stored = rows.records(self._connection, [effect.row] if effect.row else [])

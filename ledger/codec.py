@@ -19,11 +19,11 @@ if TYPE_CHECKING:  # Slow to import, and most commands need neither.
 
 PREFIX = "encoded "
 """Before what a codec made. No JSON starts so, which is what a plain payload is."""
-LATE = PREFIX
-"""Stands for a payload whose worker has recorded the answer, and still tries to encode it."""
-# That worker tries every second, so it is done this soon after the codec works again.
-LATE_GRACE = 2.0
+LATE = PREFIX + "late "
+"""With the time of the last try, it stands for an answer's payload that could not be encoded."""
 TIMEOUT = 5.0
+# Its worker tries again a second after each failure, so after this long it is gone.
+LATE_FOR = 2 * TIMEOUT
 AT_ONCE = 16
 MISSING = (
     "this is stored as a payload codec encodes it. Give the client that codec, or the command "
@@ -56,6 +56,14 @@ def is_encoded(body: str) -> bool:
     return body.startswith(PREFIX)
 
 
+def is_late(body: str) -> bool:
+    return body.startswith(LATE)
+
+
+def is_lost(body: str, now: float) -> bool:
+    return is_late(body) and abs(now - float(body.removeprefix(LATE))) > LATE_FOR
+
+
 @dataclass
 class Needed(Exception):
     encode: Sequence[str] = ()
@@ -66,8 +74,8 @@ class Needed(Exception):
 @dataclass(slots=True)
 class Memo:
     encoded: dict[str, str] = field(default_factory=dict)
-    decoded: dict[str, str | None] = field(default_factory=dict)
-    """None for a `LATE` one that did not come."""
+    decoded: dict[str, str] = field(default_factory=dict)
+    salt: str | None = None
 
 
 class Codec:
@@ -98,6 +106,8 @@ class Codec:
     async def decode(self, body: str) -> str:
         if not is_encoded(body):
             return body
+        if is_late(body):
+            raise CodecFailed("the answer is recorded, and its result waits for the payload codec")
         stored = msgspec.json.decode(body.removeprefix(PREFIX), type=Payloads)
         match (await self._call("decode", stored)).payloads:
             case [only] if only.metadata.get("encoding") == _JSON["encoding"] and [only] != (
@@ -114,10 +124,7 @@ class Codec:
         return body
 
     async def supply(self, needed: Needed, memo: Memo) -> None:
-        if LATE in needed.decode:
-            await asyncio.sleep(LATE_GRACE)
-            memo.decoded[LATE] = None
-        memo.decoded |= await each(self.decode, [it for it in needed.decode if it != LATE])
+        memo.decoded |= await each(self.decode, needed.decode)
         memo.encoded |= await each(self.encode, needed.encode)
 
     async def _call(self, how: Literal["encode", "decode"], given: Payloads) -> Payloads:

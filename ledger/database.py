@@ -165,7 +165,11 @@ class SQLite(Database):
             # The next commit starts the log again, and cuts it back to the limit.
             self.execute(connection, "PRAGMA journal_size_limit = 0")
             try:
-                self.execute(connection, "PRAGMA user_version = 0")
+                self.lock(connection, ())
+                # A write that changes nothing. The application may share the file, and own this.
+                version = connection.exec_driver_sql("PRAGMA user_version").scalar()
+                self.execute(connection, f"PRAGMA user_version = {version}")
+                connection.commit()
             finally:
                 self.execute(connection, f"PRAGMA journal_size_limit = {WAL_BYTES}")
 

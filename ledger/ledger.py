@@ -21,7 +21,7 @@ from onceward.core.protocol.transaction import Transaction
 from onceward.core.values import printable
 from onceward.ledger import facts, history, recount, salts, schema
 from onceward.ledger.batch import Batch, Linked, Write
-from onceward.ledger.codec import LATE, Codec, Memo, Needed, each
+from onceward.ledger.codec import Codec, Memo, Needed, each, is_late
 from onceward.ledger.database import Database, database_at
 from onceward.ledger.shared import ReadSet
 from onceward.ledger.watermarks import KnownWatermarks
@@ -127,20 +127,20 @@ class Ledger:
             except Needed as error:
                 needed = error
             if needed.salt_of:
-                await self.salt(needed.salt_of)
+                memo.salt = await self.salt(needed.salt_of)
             await self.codec.supply(needed, memo)
 
-    async def salt(self, effect_type: str) -> str:
-        """Empty unless a codec covers the type. A worker's codec does from now on."""
+    async def salt(self, effect_type: str, *, cover: bool = False) -> str:
+        """Empty unless a codec covers the type. A worker's does from now on, or any to `cover`."""
         stored = await self.read(salts.read, effect_type)
-        if stored is None and self.codec.of_worker:
+        if stored is None and (self.codec.of_worker or (cover and self.codec.present)):
             made = await self.codec.encode_checked(salts.new())
             stored = await self.run(salts.store, effect_type, made, None)
         return await salts.decode(self.codec, effect_type, stored) if stored else ""
 
     async def decoded(self, found: Sequence[history.History]) -> list[history.History]:
         """As they are, if this process has no codec."""
-        bodies = [it for one in found for it in one.encoded.values() if it != LATE]
+        bodies = [it for one in found for it in one.encoded.values() if not is_late(it)]
         if not (bodies and self.codec.present):
             return [*found]
         texts = await each(self.codec.decode, bodies)

@@ -42,7 +42,7 @@ async def run(
     if by:
         await ledger.run(schema.register, [type_of(model)])
     await ledger.read(schema.check_identities, [type_of(model)])
-    report = Report()
+    salt, report = await ledger.salt(route.effect_type.name, cover=bool(by)), Report()
     first_line_of_id: dict[str, int] = {}
 
     async def judge(row: EffectRow) -> tuple[Adoption, str]:
@@ -50,7 +50,7 @@ async def run(
             return Adoption.DIFFERS, row.doubt
         object_id = row.destination_id
         change = partial(adopt, route=route, intent=row.intent, found_as=object_id, by=by)
-        read_set = ReadSet.of_objects(route.destination, [object_id], fields=False)
+        read_set = ReadSet.of_objects(route.destination, [object_id], fields=False, salt=salt)
         verdict, message = await ledger.apply(row.intent.subject.effect_id, change, read_set)
         # In a dry run the ledger has not seen the earlier rows.
         if verdict is Adoption.NEW and object_id and not by:

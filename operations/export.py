@@ -99,7 +99,8 @@ def _document(found: History) -> dict[str, Any]:
     # Events name variants and replies by digest, so the evidence is whole only with these.
     document["payloads"] = {key: values.loads(text) for key, text in found.payloads.items()}
     for key, body in found.encoded.items():  # As a codec server's /decode takes it.
-        document["payloads"][key] = values.loads(body.removeprefix(codec.PREFIX) or "null")
+        if not codec.is_late(body):
+            document["payloads"][key] = values.loads(body.removeprefix(codec.PREFIX))
     return document
 
 

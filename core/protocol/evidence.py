@@ -49,14 +49,15 @@ def record_answer(
     answered = partial(
         events.Answered, claim.attempt, claim.token, claim.reference, requests=requests
     )
+    # Words and results are kept on a repeat too, since the codec may have been down before.
+    answer = _quoted(tx, route, answer)
     if attempt := record.attempt(claim.token):
-        answer = _quoted(tx, route, answer)
         breaker.answered(tx, route.declaration, attempt, answer)
     if isinstance(answer, answers.Exists):
         if attempt and attempt.status not in (AttemptStatus.OK, AttemptStatus.TAKEN):
             _weigh(tx, answered(answer, needs_probe=route.declaration.probes))
     elif isinstance(answer, answers.Ok):
-        result = tx.keep_result(answer.result)  # On a repeat too: the codec may have been down.
+        result = tx.keep_result(answer.result)
         if attempt is None or attempt.status is not AttemptStatus.OK:
             tx.name(claim.subject, route.destination)
             lost = attempt is not None and attempt.status is AttemptStatus.LOST

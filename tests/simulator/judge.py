@@ -27,6 +27,7 @@ class Judge:
         self.waiting, self.rivals = defaultdict(set), {}
         self.budgeted, self.landings, self.passed = 0, [], set()
         self.unwitnessed, self.refused = 0, set()
+        self.had_time_to_record = set()
         self.into_outage, self.quiet = Counter(), (0, 0)
 
     def require(self, condition, rule):
@@ -191,6 +192,7 @@ class Judge:
         if record.state is State.PERSISTED and record.effect_id not in self.denied:
             self.require(record.attention or record.hold is Hold.BUDGET, "unsent, and on no list")
         heard = any(id_ == made.id and not by.dead for id_, by in self.receipts for made in live)
+        heard = heard or any(made.id in self.had_time_to_record for made in live)
         visible = plan.probes and not (self._rerouted(record) or self._sightless())
         self.require(committed or not (live and (visible or heard)), "it exists, unsettled")
         # A block denies the requests that wait, accepted or not.

@@ -584,6 +584,19 @@ def an_operator_sends_for_any_workflow(*_):
     return False
 
 
+@mutant(
+    "what was stored before there was a codec is still recognised",
+    lambda p: p.codec == "after a deploy",
+)
+def a_codec_makes_old_fields_conflict(original, fingerprint, salt):
+    return original(fingerprint, salt)[1:]
+
+
+@mutant("an answer does not wait for a codec", lambda p: p.codec and not p.probes)
+async def an_answer_waits_for_the_codec(*_):
+    pass
+
+
 def hunt(name, monkeypatch, seeds):
     """The first of these seeds that catches a mutant."""
     mutant = MUTANTS[name]

@@ -12,6 +12,7 @@ from onceward.core.protocol.operator_actions import ActionResult, Detail, Verb
 from onceward.core.protocol.watermarks import FORGOTTEN_REOPENINGS
 from onceward.ledger import controls
 from onceward.ledger.history import history
+from tests.simulator.encryption import plain
 
 BY = Signature("operator", "simulated")
 
@@ -94,7 +95,8 @@ class Person:
         self.probed |= verb is Verb.PROBE
         if verb is Verb.APPROVE:
             with world.store.engine.connect() as connection:
-                shown = history(connection, effect_id).payloads[record.binding.digest]
+                found = history(connection, effect_id)
+            shown = plain((found.payloads | found.encoded)[record.binding.digest])
             self.approved.add((record.reference, shown))
             self.approvals += 1
             if record.held and record.held.budget:

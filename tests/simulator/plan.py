@@ -17,6 +17,7 @@ CAP = (2, 4.0)
 # With a restore, one absent probe is trusted beside a recent check, which a brief outage can fool.
 BLINDNESS = ("for a while", "for good", "frozen index")
 OUTAGES = ("errors", "throttled", "stormy")
+CODECS = ("from the start", "after a deploy")
 QUIET = 5
 """What a throttled destination asks for."""
 CHANGES = ("no probe", "no bound", "no key", "another destination", "fewer fields", "hashed")
@@ -94,6 +95,8 @@ class Plan:
     """The first effect is asked for under another spelling too."""
     blocked: bool
     """A block is placed and lifted while an attempt may be frozen."""
+    codec: str | None
+    """When the workers have a payload codec."""
     max_resends: int
     concurrency: int
     workers: int
@@ -140,6 +143,7 @@ class Plan:
             uncopied=seed % 30 == 20 and not restore,
             misspelt=seed % 31 == 7 and seed % 6 != 3 and not (restore or outage),
             blocked=seed % 31 == 9 and not (restore or outage),
+            codec=CODECS[seed % 2] if seed % 17 == 13 and not outage else None,
             max_resends=random.choice([0, 1, 1, 3]),
             concurrency=random.choice([1, 8]),
             workers=random.randint(2, 4),

@@ -101,6 +101,10 @@ class Store(SQLite):
         query = "SELECT name, value FROM onceward_facts WHERE name LIKE ?"
         return {name: float(at) for name, at in (file or self.file).execute(query, [prefix + "%"])}
 
+    def plain_payloads(self):
+        query = "SELECT count(*) FROM onceward_payloads WHERE body NOT LIKE 'encoded %'"
+        return self.file.execute(query).fetchone()[0]
+
     def restores(self):
         query = "SELECT count(*) FROM onceward_controls WHERE kind = 'restore'"
         return self.file.execute(query).fetchone()[0]
@@ -116,7 +120,7 @@ store = cache(Store)
 
 class SimulatedLedger(Ledger):
     def __init__(self, world):
-        super().__init__(world.store)
+        super().__init__(world.store, codec=world.encryption.for_worker())
         self.world, self.refused = world, False
 
     def _clock(self):

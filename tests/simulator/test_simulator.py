@@ -6,6 +6,8 @@ from tests.simulator.world import World
 
 # Where each search starts. If a change to the simulator moves the catch, it goes on from there.
 CAUGHT_BY = {
+    "a_codec_makes_old_fields_conflict": 13,
+    "an_answer_waits_for_the_codec": 35203,
     "only_the_ledgers_own_attempts_are_listed": 18,
     "a_denied_request_stays_next_in_line": 94435,
     "a_tombstone_denies_without_a_record": 92289,
@@ -149,6 +151,10 @@ def test_a_tombstone_that_is_reopened_is_sent_once_by_the_next_request():
 @pytest.mark.parametrize("seed", [92289, 94435])
 def test_nothing_is_sent_for_a_workflow_that_was_denied(seed):
     assert World(seed).run().violations == []
+
+
+def test_a_workflow_whose_result_died_with_its_worker_before_it_was_encoded_ends():
+    assert World(11301).run().violations == []
 
 
 def test_every_rule_has_a_mutant():

@@ -27,8 +27,9 @@ from onceward.core.protocol import adoption, evidence, transitions, watermarks
 from onceward.core.protocol.next_actions import Claim
 from onceward.core.protocol.operator_actions import Verb
 from onceward.core.protocol.watermarks import PREFIX
-from onceward.ledger import Ledger, ReadSet, controls, witnesses
+from onceward.ledger import Ledger, ReadSet, controls, salts, witnesses
 from onceward.ledger.batch import Write
+from onceward.ledger.codec import Needed
 from onceward.worker import notices, supervisor
 from onceward.worker.dispatcher import Dispatcher
 from onceward.worker.intake import Intake
@@ -37,6 +38,7 @@ from onceward.worker.restores import RestoreDetector
 from onceward.worker.supervisor import Job, supervise
 from tests.simulator import program
 from tests.simulator.cluster import Cluster, Store
+from tests.simulator.encryption import Encryption
 from tests.simulator.judge import Judge
 from tests.simulator.loop import Process, VirtualLoop
 from tests.simulator.person import BY, Person
@@ -106,7 +108,8 @@ class World:
         self.loop.before_step = self._maybe_strike
         self.loop.set_exception_handler(lambda *_: None)  # The dead retrieve no exception.
         self.judge, self.provider, self.operator = Judge(self), Provider(self), Person(self)
-        self.cluster, self.ledger = Cluster(self), Ledger(self.store)
+        self.cluster, self.encryption = Cluster(self), Encryption(self)
+        self.ledger = Ledger(self.store, codec=self.encryption.for_worker())
         self.model = program.payment(self.plan)
         self.intents = [
             intent_of(self.model(key=key, amount=key + 2), "s") for key in range(self.plan.effects)
@@ -129,7 +132,9 @@ class World:
         return EPOCH + self.loop.now
 
     def apply(self, effect_id, change, route=None):
-        [result] = self.ledger._commit([Write(effect_id, change, ReadSet(route))], [])
+        write = Write(effect_id, change, ReadSet(route))
+        while isinstance(result := self.ledger._commit([write], [])[0], Needed):
+            self.encryption.supply(result, write.memo)
         if isinstance(result, Exception):
             raise result
         return result
@@ -144,12 +149,14 @@ class World:
     def _worker(self):
         return Worker(self, self.random.choice([None, self.plan.change]))
 
+    def restart(self, index):
+        self.workers[index].dead, self.workers[index] = True, self._worker()
+
     def _maybe_strike(self, worker):
         if self.loop.now >= CHAOS:
             return
         if self.strikes("crash"):
-            worker.dead = True
-            self.workers[self.workers.index(worker)] = self._worker()
+            self.restart(self.workers.index(worker))
         elif self.strikes("freeze"):
             self.loop.freeze(worker, self.random.choice([0.5, 2.5, 7, 15]))
 
@@ -307,8 +314,8 @@ class World:
 
         if self.seed % 2:  # Every process stops in good order, and others start afterwards.
             self.cluster.log.append(self.store.facts(PREFIX))
-            for index, worker in enumerate(self.workers):
-                worker.dead, self.workers[index] = True, self._worker()
+            for index in range(len(self.workers)):
+                self.restart(index)
             return lacking(watermarks.merged(*self.cluster.log))
         steady = not (self.plan.rates["crash"] or self.plan.rates["freeze"])
         if steady and all(lacking(it.engine.ledger.watermarks.own) for it in self.workers):
@@ -401,6 +408,8 @@ class World:
     async def _chaos(self):
         if self.plan.outage:
             self.background(self._arrivals())
+        if self.plan.codec:
+            self.background(self.encryption.run())
         requests = self.random.randint(1, 3) + 3 * self.plan.undeclared
         self._at_random(requests * (not self.plan.outage), self._request, CHAOS * 0.8)
         self._at_random(self.random.choice([0, 0, 1]), self._terminate, CHAOS)
@@ -461,6 +470,8 @@ class World:
             self.judge.finished(self.record(effect_id), told)
             self.judge.require(self.store.restores() <= self.restores, "a false alarm of a restore")
             self.judge.require(self.store.matches_its_events(effect_id), "a row is not its fold")
+        if self.plan.codec == "from the start":
+            self.judge.require(not self.store.plain_payloads(), "a payload is stored plain")
         if self.plan.confusion == "another's":
             await self._race_for_one_object()
 
@@ -468,6 +479,7 @@ class World:
         with (
             patch("uuid.uuid4", lambda: UUID(int=next(self.names) << 96)),
             patch.object(watermarks, "STORED", 2),
+            patch.object(salts, "new", lambda: f'"salt {next(self.names)}"'),
             patch.object(supervisor, "time", SimpleNamespace(time=self.clock)),
             self.transfers.imitated(),
             closing(self),
@@ -506,6 +518,7 @@ class World:
             "waits for a rate cap": self.judge.capped,
             "blind probes": self.provider.blinded,
             "holds for want of a witness": self.judge.unwitnessed,
+            "ledgers under a codec": int(self.plan.codec is not None),
             "mixed deployments": int(self.plan.change is not None),
             "duplicates past a broken bound": duplicates,
             **self.struck,
