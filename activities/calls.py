@@ -131,15 +131,18 @@ async def _probe(destination: Destination, outbound: Outbound) -> ProbeResult:
 
 
 def _raised(call: str, outbound: Outbound, error: BaseException) -> str:
-    """Its class and its frames. A message, or a line of source, can hold a credential."""
     reason = f"the {call} raised {type(error).__name__}"
+    log.warning("%s, for effect %s%s", reason, outbound.effect_id[:12], frames(error))
+    return reason
+
+
+def frames(error: BaseException) -> str:
+    """Only where it was raised. A message, or a line of source, can hold a credential."""
     places = traceback.walk_tb(error.__traceback__)
-    frames = "".join(
+    return "".join(
         f'\n  File "{it.f_code.co_filename}", line {at}, in {it.f_code.co_name}'
         for it, at in places
     )
-    log.warning("%s, for effect %s%s", reason, outbound.effect_id[:12], frames)
-    return reason
 
 
 def storable_reason(given: object) -> str:

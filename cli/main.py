@@ -11,7 +11,7 @@ import typer
 from typer.core import TyperGroup
 
 from onceward.cli import common
-from onceward.core.errors import OncewardError
+from onceward.core.errors import OncewardError, UnknownEffect
 
 GROUPS = {
     "See it work": ("demo", "contrast"),
@@ -72,6 +72,9 @@ def main() -> None:
     except (OncewardError, OSError) as error:
         for line in f"onceward: {error}".splitlines():
             common.err.print(common.plain(line, "red"), soft_wrap=True)
+        if isinstance(error, UnknownEffect):
+            hint = "`onceward list ID` finds effects by a business id or a workflow id."
+            common.err.print(hint, soft_wrap=True)
         sys.exit(2)
 
 

@@ -4,14 +4,14 @@ import getpass
 import os
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, TypeVar
 
 import typer
 
 from onceward.cli import lazy
-from onceward.cli.common import Json, run, show
+from onceward.cli.common import Json, err, plain, run, show
 from onceward.core.errors import ConfigError, InvalidEffect
 from onceward.core.model.callers import Signature, sign
 from onceward.core.model.states import Attention, State
@@ -47,6 +47,10 @@ Detached = Annotated[
     bool, typer.Option("--detached", help="Send it although its workflow has gone on without it.")
 ]
 WHY = "Why. It is kept in the ledger."
+_DOWN = (
+    "Temporal at {} does not answer. Decisions are kept in the ledger all the same, and workflows "
+    "hear of them once it is back. `onceward doctor` says more."
+)
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,9 @@ class Filters:
     effect_type: Annotated[str | None, typer.Option("--type")] = None
     scope: str | None = None
     destination: str | None = None
+    workflow_id: Annotated[
+        str | None, typer.Option("--workflow", metavar="ID", help="Asked for by this workflow.")
+    ] = None
     attention: Attention | None = None
     needs_person: Annotated[bool, typer.Option("--needs-person")] = False
     since: Annotated[
@@ -68,7 +75,14 @@ class Filters:
         given = dict(vars(self))
         for name in ("since", "until"):
             given[name] = lazy.search.instant(name, given[name])
+        if self.workflow_id == "":  # An unset variable in a script must not select every effect.
+            raise InvalidEffect("workflow", "must not be empty")
         return lazy.search.Filter(**given)
+
+    @property
+    def searched(self) -> "lazy.search.Filter":
+        """Not for `bulk`: a workflow that is named after an order may have others' effects too."""
+        return replace(self.wanted, or_workflow=True)
 
 
 @dataclass(frozen=True)
@@ -140,7 +154,10 @@ def operate(
     async def temporal() -> "lazy.Client | None":
         nonlocal client, retry_at
         if client is None and time.monotonic() >= retry_at:  # A bulk action asks for each effect.
-            client = await lazy.cluster.connect(lazy.cluster.existing(settings.home))
+            options = lazy.cluster.existing(settings.home)
+            client = await lazy.cluster.connect(options, quiet=True)
+            if options and not client:
+                err.print(plain(_DOWN.format(options["target_host"]), "yellow"), soft_wrap=True)
             retry_at = time.monotonic() + 30
         return client
 

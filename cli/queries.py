@@ -12,6 +12,7 @@ from onceward.cli import lazy
 from onceward.cli.common import Json, app, out, plain, print_json, run, spread
 from onceward.cli.operator import CodecEndpoint, EffectId, Filters, LedgerUrl, ledger_of
 from onceward.core.model import timeline
+from onceward.core.model.origins import origin_of
 from onceward.core.protocol.operator_actions import Verb, legal
 from onceward.core.values import dumps
 
@@ -27,19 +28,25 @@ def list_effects(
     ledger: LedgerUrl = None,
     json: Json = False,
 ) -> None:
-    """List or search effects, newest first."""
-    find, wanted = lazy.search.look, filters.wanted
+    """List effects, newest first, or find them by a business, workflow or other id."""
+    find, wanted = lazy.search.look, filters.searched
     page = _read(ledger, lambda opened: opened.read(find, wanted, after=after, limit=limit))
     if json:
         print_json(lazy.views.page(page))
         return
     headers = ("effect", "type", "identity", "state", "note", "version")
     table = Table(*(Column(each, overflow="fold") for each in headers), box=None, pad_edge=False)
+    table.columns[0].no_wrap = True
+    # A column that would be empty is left out.
+    shown = [at for at in (0, 1) if any(origin[at] for origin in page.origins.values())]
+    for at in shown:
+        table.add_column(("workflow", "run")[at], overflow="fold")
     for record in page.records:
         subject, lacks = record.subject, record.awaits_result and record.attention
         note = lacks or record.hold or record.classification
         cells = (record.effect_id[:12], subject.effect_type, ", ".join(subject.identity.values()))
-        table.add_row(*map(plain, (*cells, record.state, note, record.version)))
+        origin = (page.origins[record.effect_id][at] for at in shown)
+        table.add_row(*map(plain, (*cells, record.state, note, record.version, *origin)))
     out.print(table if page.records else "No effect matches.")
     if page.near:
         out.print(plain(f"Did you mean: {', '.join(page.near)}"), soft_wrap=True)
@@ -66,7 +73,7 @@ def inspect(
     if json:
         print_json(lazy.views.detail(history))
         return
-    record = history.record
+    record, origin = history.record, origin_of(history.record, history.entries)
     facts = {
         "effect": record.effect_id,
         "type": f"{record.subject.effect_type} in {record.subject.scope}, to {record.destination}",
@@ -74,7 +81,8 @@ def inspect(
         "waiting": record.hold and record.why(record.hold),
         "needs": record.awaits_result and "Its workflow waits for `mark-done --result JSON`.",
         "returns": returns and dumps(returns),
-        "workflow": record.workflow,
+        "workflow": origin.workflow_id,
+        "run": origin.run_id,
         "because": record.held and record.held.why,
         "progress": record.progress,
         "fields": record.binding
@@ -110,7 +118,7 @@ def export_effects(
     """Write the evidence of every matching effect to standard output, oldest first."""
 
     async def write(opened: "lazy.Ledger") -> None:
-        async for chunk in lazy.export.export(opened, filters.wanted, lazy.export.Format(format)):
+        async for chunk in lazy.export.export(opened, filters.searched, lazy.export.Format(format)):
             sys.stdout.buffer.write(chunk.encode())  # As bytes, so that its line ends are kept.
             sys.stdout.buffer.flush()
 

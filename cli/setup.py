@@ -1,6 +1,8 @@
 """Commands that set a deployment up, and check it."""
 
+import os
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -149,7 +151,9 @@ def verify(
 
 @app.command()
 def doctor(
-    config: ConfigFile = DEFAULT_CONFIG,
+    config: Annotated[
+        Path | None, typer.Option(help=f"By default {DEFAULT_CONFIG}, if there is one.")
+    ] = None,
     ledger: LedgerUrl = None,
     every: Annotated[
         bool, typer.Option("--all", help="Compare every effect, not the newest 10,000.")
@@ -159,8 +163,9 @@ def doctor(
     """Check the configuration, the ledger, Temporal and the workers."""
 
     async def collect() -> list["lazy.verification.Observation"]:
-        settings = lazy.Settings.from_environment(ledger, config)
-        checks = lazy.doctor.examine(config, settings, None if every else 10_000)
+        file = config or (DEFAULT_CONFIG if os.path.lexists(DEFAULT_CONFIG) else None)
+        settings = lazy.Settings.from_environment(ledger, file)
+        checks = lazy.doctor.examine(file, settings, None if every else 10_000)
         return [each async for each in checks]
 
     found = run(collect())

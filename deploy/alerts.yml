@@ -1,13 +1,15 @@
-# Example Prometheus rules. Every process reports the same gauges, hence `max`.
+# Example Prometheus rules, for the service's /metrics and for a worker's own Temporal metrics.
+# Every process reports the same gauges, hence `max`. Temporal's `counters_total_suffix` option adds
+# a second `_total` to a counter, hence the patterns.
 groups:
   - name: onceward
     rules:
       - alert: OncewardLedgerDown
-        expr: min(onceward_ledger_up) == 0 or absent(onceward_ledger_up)
+        expr: min(onceward_ledger_up) == 0 or absent(onceward_ledger_up == 1)
         for: 2m
         labels: {severity: page}
         annotations:
-          summary: The ledger is unreachable or read-only, or the service is down, so nothing is accepted or sent.
+          summary: The ledger is unreachable or read-only, or no worker runs, so nothing is accepted or sent.
       - alert: OncewardRestoreDetected
         expr: max(onceward_restore{declared_by="itself"}) > 0
         labels: {severity: page}
@@ -50,23 +52,25 @@ groups:
           summary: The reconciler has stopped. Check Temporal and the workers with `onceward doctor`.
       - alert: OncewardProbesFailing
         expr: >-
-          sum by (destination) (rate(onceward_probe_errors_total[10m]))
-          / sum by (destination) (rate(onceward_probes_total[10m])) > 0.5
+          sum by (destination) (rate({__name__=~"onceward_probe_errors_total(_total)?"}[10m]))
+          / sum by (destination) (rate({__name__=~"onceward_probes_total(_total)?"}[10m])) > 0.5
         for: 10m
         labels: {severity: ticket}
         annotations:
           summary: Most probes of {{ $labels.destination }} fail, so its doubts stay open.
       - alert: OncewardEffectsFailing
         expr: >-
-          sum by (type) (rate(onceward_outcomes_total{outcome="failed"}[10m]))
-          / sum by (type) (rate(onceward_outcomes_total{outcome=~"committed|failed"}[10m])) > 0.1
+          sum by (type) (rate({__name__=~"onceward_outcomes_total(_total)?", outcome="failed"}[10m]))
+          / sum by (type) (rate({__name__=~"onceward_outcomes_total(_total)?", outcome=~"committed|failed"}[10m])) > 0.1
         for: 10m
         labels: {severity: ticket}
         annotations:
           summary: Over a tenth of {{ $labels.type }} effects fail.
       - alert: OncewardSlowCommits
-        expr: histogram_quantile(0.99, sum by (le) (rate(onceward_commit_seconds_bucket[5m]))) > 0.5
+        expr: >-
+          sum(rate({__name__=~"onceward_slow_commits_total(_total)?"}[5m]))
+          / sum(rate(onceward_commit_seconds_count[5m])) > 0.01
         for: 10m
         labels: {severity: ticket}
         annotations:
-          summary: Ledger commits are slow, which uses up the deadlines of sends.
+          summary: Over 1% of ledger commits take over 0.5 s, which uses up the deadlines of sends.

@@ -14,12 +14,12 @@ from onceward.core.model import events, lookalikes
 from onceward.core.model.events import Entry
 from onceward.core.model.fold import apply
 from onceward.core.model.record import Record, Source
-from onceward.core.model.states import OPEN, Hold
+from onceward.core.model.states import OPEN, Attention, Hold
 from onceward.core.model.stored import FORMAT
 from onceward.core.protocol import pruning, reversal
 from onceward.core.protocol.next_actions import Claim, Result
 from onceward.core.protocol.transaction import NotDecoded, Transaction
-from onceward.ledger import keys, rows, tombstones, witnesses
+from onceward.ledger import alerts, keys, rows, tombstones, witnesses
 from onceward.ledger.codec import LATE, Codec, Memo, Needed, is_encoded, is_late, is_lost
 from onceward.ledger.database import Database
 from onceward.ledger.shared import ReadSet, Shared, Work
@@ -91,6 +91,10 @@ class _Effect:
     visit_at: float | None = None
     tombstone: tuple[Sequence[Any], Entry] | None = None
     """Its row and its one event, if it is pruned."""
+    attention_before: Attention | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.attention_before = self.record.attention
 
     @property
     def payload(self) -> str | None:
@@ -144,6 +148,8 @@ class Batch:
         results = [self._run(write) for write in self._writes]
         if changed := [effect for effect in self._effects.values() if effect.changed]:
             self._store(changed)
+        if alerting := [it.record for it in changed if it.record.attention != it.attention_before]:
+            alerts.note(self._database, self._connection, alerting)
         self.shared.store()
         return results
 

@@ -7,13 +7,25 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, exists, false, func, or_, select, union
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Row,
+    Select,
+    exists,
+    false,
+    func,
+    or_,
+    select,
+    union,
+)
 from sqlalchemy.orm import Mapped
 from sqlmodel import col
 
 from onceward.core import values
 from onceward.core.errors import InvalidEffect
 from onceward.core.model.identity import REFERENCE
+from onceward.core.model.origins import Origin, needs_entries, origin_of
 from onceward.core.model.principals import ANYONE, Principal
 from onceward.core.model.record import Record
 from onceward.core.model.states import OPEN, Attention, State
@@ -41,6 +53,8 @@ class Filter:
     """First seen before this time."""
     within: Principal = ANYONE
     workflow_id: str | None = None
+    or_workflow: bool = False
+    """`text` may be a workflow's id too, as when a person searches."""
 
 
 def instant(name: str, text: str | None) -> float | None:
@@ -61,6 +75,8 @@ class Page:
     """Pass this as `after` for the next page. None on the last."""
     near: list[str] = field(default_factory=list)
     """Ids that resemble one that matched nothing. Only `look` gives them."""
+    origins: dict[str, Origin] = field(default_factory=dict)
+    """By effect id. Only `look` gives them."""
 
 
 def find(
@@ -111,8 +127,19 @@ def look(
 ) -> Page:
     """`find` for a person, who may have typed only part of an id, or in another case."""
     page = find(connection, wanted, after=after, limit=limit)
-    missed = not page.records and after is None
-    return replace(page, near=_near(connection, wanted)) if missed else page
+    if not page.records and after is None:
+        return replace(page, near=_near(connection, wanted))
+    return replace(page, origins=_origins(connection, page.records))
+
+
+def _origins(connection: Connection, of: Sequence[Record]) -> dict[str, Origin]:
+    query = select(col(EffectRow.effect_id), col(EffectRow.number)).where(
+        col(EffectRow.effect_id).in_([it.effect_id for it in of if needs_entries(it)])
+    )
+    numbers: dict[str, int] = dict(connection.execute(query).all())
+    entries = rows.entries(connection, [*numbers.values()])
+    told = {effect_id: entries[number] for effect_id, number in numbers.items()}
+    return {it.effect_id: origin_of(it, told.get(it.effect_id, ())) for it in of}
 
 
 def _near(connection: Connection, wanted: Filter) -> list[str]:
@@ -123,11 +150,13 @@ def _near(connection: Connection, wanted: Filter) -> list[str]:
     pattern = f"%{'%'.join(words)}%"
     # SQLite folds only the case of ASCII.
     cases = {pattern} if pattern.isascii() else {pattern.lower(), pattern.upper(), pattern.title()}
-    alike: list[ColumnElement[bool]] = [col(KeyRow.value).ilike(each) for each in {pattern, *cases}]
+    cases.add(pattern)
+    alike: list[ColumnElement[bool]] = [col(KeyRow.value).ilike(each) for each in cases]
     if len(words) <= 3:  # "order 1005" for 1005.
         alike.append(col(KeyRow.value).in_([word for word in words if word.isdecimal()]))
     ours = (col(KeyRow.value).startswith(it) for it in keys.INTERNAL)
-    query = select(col(KeyRow.value)).where(or_(*alike), ~or_(*ours))
+    flows = [col(KeyRow.value).ilike(keys.WORKFLOW + each) for each in cases if wanted.or_workflow]
+    query = select(col(KeyRow.value)).where(or_(*alike), or_(~or_(*ours), *flows))
     if others := conditions(rest := replace(wanted, text=None)):
         whole = exists().where(col(EffectRow.number) == col(KeyRow.effect), *others)
         pruned = exists().where(
@@ -137,7 +166,8 @@ def _near(connection: Connection, wanted: Filter) -> list[str]:
     query = query.group_by(col(KeyRow.value)).order_by(
         func.length(col(KeyRow.value)), col(KeyRow.value)
     )
-    return list(connection.scalars(query.limit(NEAR)))
+    found = connection.scalars(query.limit(NEAR))
+    return list(dict.fromkeys(value.removeprefix(keys.WORKFLOW) for value in found))
 
 
 def claimants(
@@ -296,19 +326,28 @@ def _common(
     if wanted.until is not None:
         found.append(col(table.created_at) < wanted.until)
     if wanted.workflow_id:
-        asked = select(col(KeyRow.effect)).where(
-            col(KeyRow.value) == keys.WORKFLOW + wanted.workflow_id
-        )
-        found.append(col(table.number).in_(asked))
+        found.append(col(table.number).in_(_asked_by({_storable(wanted.workflow_id)})))
     if text := _typed(wanted.text or ""):
         numbers = [select(col(KeyRow.effect)).where(col(KeyRow.value) == text)]
+        if wanted.or_workflow:  # Its id is stored as Temporal has it, and not as identities are.
+            spellings = {_storable(wanted.text or ""), text, unicodedata.normalize("NFD", text)}
+            numbers.append(_asked_by(spellings))
         if prefix := id_prefix(text):
             numbers.append(select(col(table.number)).where(with_prefix(prefix)).correlate(None))
         found.append(col(table.number).in_(union(*numbers)))
     return found
 
 
+def _asked_by(workflow_ids: Collection[str]) -> Select[Any]:
+    named = [keys.WORKFLOW + each for each in workflow_ids]
+    return select(col(KeyRow.effect)).where(col(KeyRow.value).in_(named))
+
+
 def _typed(text: str) -> str:
-    """Spelt as identities are. What the database can't hold is replaced, and matches nothing."""
-    storable = str(text).encode(errors="replace").decode().replace("\x00", "\ufffd")
-    return unicodedata.normalize("NFC", storable).strip()
+    """Spelt as identities are."""
+    return unicodedata.normalize("NFC", _storable(text)).strip()
+
+
+def _storable(text: str) -> str:
+    """What the database can't hold is replaced, and matches nothing."""
+    return str(text).encode(errors="replace").decode().replace("\x00", "\ufffd")

@@ -22,7 +22,7 @@ PAGE = 200
 COLUMNS = (
     *("effect_id", "type", "scope", "identity", "destination", "reference", "state", "hold"),
     *("attention", "classification", "destination_id", "version", "created_at", "updated_at"),
-    *("erased", "fields", "result", "findings", "events"),
+    *("erased", "fields", "result", "findings", "events", "workflow_id", "run_id"),
 )
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -44,6 +44,7 @@ from onceward.ledger import (
     controls,
     facts,
     history,
+    queues,
     schema,
     search,
     targets,
@@ -57,6 +58,8 @@ from onceward.worker.schedule import reconcile_now
 log = logging.getLogger("onceward.operator")
 
 SHOWN = 10
+# There may be a queue for each host. Any left out finds its work at its next look at the ledger.
+_MOST_QUEUES = 8
 
 
 class ActionOptions(TypedDict, total=False):
@@ -307,19 +310,29 @@ class Operator:
     async def notify(self, records: Sequence[Record]) -> None:
         await self.wake(
             [record.effect_id for record in records],
-            reconcile=any(record.needs_reconciler for record in records),
+            reconcile={it.subject.effect_type for it in records if it.needs_reconciler},
         )
 
-    async def wake(self, effect_ids: list[str] | None, *, reconcile: bool = False) -> None:
+    async def wake(self, effect_ids: list[str] | None, *, reconcile: Collection[str] = ()) -> None:
+        """`reconcile` names the types for which a pass of the reconciler is wanted."""
         sleepers = await self.ledger.read(waiters.sleepers, effect_ids)
         if not (sleepers or reconcile) or (client := await self.temporal()) is None:
             return
         try:
             await workflow_calls.wake(client, self.ledger, sleepers)
             if reconcile:  # It gives a workflow to whatever has none, and makes a wanted probe.
-                await reconcile_now(client, self.task_queue)
+                for queue in await self._queues_of(reconcile):
+                    await reconcile_now(client, queue)
         except RPCError as error:
-            log.warning("Temporal was not told, so waiting effects will notice later: %s", error)
+            why = error.status.name.lower().replace("_", " ")
+            log.warning("Temporal was not told (%s), so waiting effects will notice later.", why)
+
+    async def _queues_of(self, types: Collection[str]) -> list[str]:
+        """Our own, unless the ledger knows that others serve these types and it does not."""
+        served = await self.ledger.read(queues.served)
+        theirs = {*types} - served.get(self.task_queue, set())
+        others = [queue for queue, names in served.items() if names & theirs][:_MOST_QUEUES]
+        return [self.task_queue] * (theirs != {*types} or not others) + others
 
     async def _target_name(self, target: Target, name: str) -> str:
         stored = clean_name("name", name) if target in (Target.SCOPE, Target.TYPE) else name

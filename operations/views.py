@@ -9,6 +9,7 @@ from onceward.core import values
 from onceward.core.model import timeline
 from onceward.core.model.controls import Control
 from onceward.core.model.events import Entry
+from onceward.core.model.origins import Origin, origin_of
 from onceward.core.model.principals import Principal
 from onceward.core.model.record import Record
 from onceward.core.protocol.operator_actions import Acted, legal
@@ -20,8 +21,8 @@ def moment(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
 
 
-def summary(record: Record) -> dict[str, Any]:
-    subject = record.subject
+def summary(record: Record, origin: Origin | None = None) -> dict[str, Any]:
+    subject, origin = record.subject, origin or origin_of(record)
     return {
         "effect_id": subject.effect_id,
         "type": subject.effect_type,
@@ -36,6 +37,8 @@ def summary(record: Record) -> dict[str, Any]:
         "owner": record.owner and record.owner.__struct_config__.tag,
         "classification": record.classification,
         "destination_id": record.proof.destination_id if record.proof else None,
+        "workflow_id": origin.workflow_id,
+        "run_id": origin.run_id,
         "version": record.version,
         "created_at": moment(record.created_at),
         "updated_at": moment(record.updated_at),
@@ -49,7 +52,7 @@ def detail(history: History) -> dict[str, Any]:
         return values.loads(history.payloads.get(digest or "", "null"))
 
     return {
-        **summary(record),
+        **summary(record, origin_of(record, history.entries)),
         "fields": stored(record.binding.digest if record.binding else None),
         "result": stored(record.result),
         "encoded": bool(history.encoded),
@@ -95,7 +98,7 @@ def control(control: Control | None) -> dict[str, Any]:
 
 
 def page(found: Page) -> dict[str, Any]:
-    effects = [summary(record) for record in found.records]
+    effects = [summary(it, found.origins.get(it.effect_id)) for it in found.records]
     return {"effects": effects, "next": found.cursor, "near": found.near}
 
 

@@ -5,6 +5,7 @@
 _HOMES = {
     "client": "AsyncOncewardClient OncewardClient ServiceError",
     "core.errors": "ConfigError InvalidEffect LedgerUnavailable OncewardError",
+    "core.model.alerts": "Alert",
     "core.model.answers": "Absent Ambiguous Exists Indeterminate Match NotSent Ok Present Rejected",
     "core.model.callers": "Authority",
     "core.model.effects": "Caseless Effect Exact Identity Wording effect_id",

@@ -5,6 +5,7 @@ from onceward.core.errors import ConfigError as ConfigError
 from onceward.core.errors import InvalidEffect as InvalidEffect
 from onceward.core.errors import LedgerUnavailable as LedgerUnavailable
 from onceward.core.errors import OncewardError as OncewardError
+from onceward.core.model.alerts import Alert as Alert
 from onceward.core.model.answers import Absent as Absent
 from onceward.core.model.answers import Ambiguous as Ambiguous
 from onceward.core.model.answers import Exists as Exists

@@ -28,7 +28,8 @@ from onceward.destinations.base import Destination
 from onceward.guarded.decorator import spec_of
 from onceward.ledger import Ledger, facts, renames, schema
 from onceward.ledger.codec import Codec
-from onceward.worker import notices
+from onceward.worker import meter, notices
+from onceward.worker.alerts import Alerter, OnAttention
 from onceward.worker.binding import Binding
 from onceward.worker.dispatcher import Dispatcher
 from onceward.worker.encoding import Encoder
@@ -75,13 +76,18 @@ class Onceward(SimplePlugin):
         reconcile_every: Duration | None = "10s",
         sweep_every: Duration = "5m",
         prune_after: Duration | None = None,
+        on_attention: OnAttention | None = None,
     ) -> None:
-        """With `reconcile_every=None` these workers leave the reconciler to others."""
+        """With `reconcile_every=None` these workers leave the reconciler to others.
+
+        `on_attention`, sync or async, is given an `Alert` when an effect comes to need a person.
+        """
         self._every = (
             None if reconcile_every is None else seconds("reconcile_every", reconcile_every)
         )
         self.engine = Engine(Ledger(ledger, schema), Routes(routes or {}))
         self._guard = Guard(self.engine)
+        self._meter, self._alerter = meter.Meter(self.engine), Alerter(self.engine, on_attention)
         self._users, self._helpers = 0, WeakSet[Worker]()
         self._queue_locks = defaultdict[object, asyncio.Lock](asyncio.Lock)
         ours = Activities(self.engine)
@@ -174,12 +180,23 @@ class Onceward(SimplePlugin):
             self._users += 1
             try:
                 await self.open_for(worker.task_queue)
+                jobs = self._jobs(worker)
+                if await self._meter.attach(worker.client):
+                    jobs.append(Job("gauges", self._meter.read_gauges, meter.READ_EVERY))
                 async with self._checks(worker) as checks:
-                    await self._run(next(worker), [*checks, *self._jobs(worker)], shutdown)
+                    await self._run(next(worker), [*checks, *jobs], shutdown)
             finally:
                 self._users -= 1
                 if not self._users:
-                    await asyncio.shield(self.engine.close())
+                    await asyncio.shield(self._close())
+
+    async def _close(self) -> None:
+        await self._alerter.close()
+        if self._users:  # Another worker has started meanwhile.
+            return
+        await self.engine.close()
+        if not self._users:
+            self._meter.detach()
 
     async def _run(self, work: Awaitable[None], jobs: list[Job], shutdown: Shutdown) -> None:
         """Until the worker fails, a job says that it must stop, or the program does."""
@@ -233,6 +250,7 @@ class Onceward(SimplePlugin):
             Job(f"{home}: accepted requests", outbox.drain, 1),
             Job("schema", partial(ledger.read, schema.is_current, ledger.database), 5),
             Job("health report", self.engine.health.publish, 1),
+            Job("alerts", self._alerter.deliver, 1),
             *Encoder(ledger, self.engine.routes).jobs,
         ]
         if self._every is not None:

@@ -42,6 +42,11 @@ class Caller(Frozen, frozen=True):
     token: str | None = None
     """The name of the token that asked."""
 
+    @property
+    def run_id(self) -> str | None:
+        """Known only for a guarded activity, whose request id begins with it."""
+        return self.request_id.partition(".")[0] if self.activity and self.workflow_id else None
+
     def succeeds(self, other: "Caller") -> bool:
         """Whether the other is this very request, or came from an earlier run of its workflow."""
         runs = {each.request_id.partition(".")[0] for each in (self, other)}

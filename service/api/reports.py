@@ -40,7 +40,7 @@ def metrics_app(node: Node) -> FastAPI:
 
 def _filter(
     request: Request,
-    q: Annotated[str | None, Query(description="A business, destination or effect id.")] = None,
+    q: Annotated[str | None, Query(description="A business, workflow or other id.")] = None,
     state: State | None = None,
     type: str | None = None,
     scope: str | None = None,
@@ -51,9 +51,8 @@ def _filter(
     until: Annotated[str | None, Query(description="First seen before then. ISO 8601.")] = None,
 ) -> Filter:
     times = instant("since", since), instant("until", until)
-    return Filter(
-        q, state, type, scope, destination, attention, needs_person, *times, principal_of(request)
-    )
+    given = (q, state, type, scope, destination, attention, needs_person, *times)
+    return Filter(*given, principal_of(request), or_workflow=True)
 
 
 Wanted = Annotated[Filter, Depends(_filter)]

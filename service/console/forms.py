@@ -81,4 +81,5 @@ def filter_of(request: Request, given: Callable[[str], str | None]) -> Filter:
         instant("since", given("since")),
         instant("until", given("until")),
         signed_in(request).principal,
+        or_workflow=True,
     )

@@ -6,6 +6,7 @@ from fastapi import APIRouter, Depends, Request, Response
 
 from onceward.core import values
 from onceward.core.model.controls import ControlKind, Target
+from onceward.core.model.origins import Origin, origin_of
 from onceward.core.model.states import Attention
 from onceward.core.protocol import steps
 from onceward.core.protocol.operator_actions import Verb, legal
@@ -108,10 +109,10 @@ async def effect_page(request: Request, effect: str) -> Response:
     impossible = [] if state.operator.can_probe(record) else [Verb.PROBE]
     impossible += [] if routes else [Verb.COMPENSATE]
     drivers = await state.ledger.read(waiters.workflows_of, [record.effect_id])
-    workflows = [
-        *drivers[record.effect_id],
-        *(c.workflow_id for c in callers_in(seen) if c.workflow_id),
-    ]
+    asked = [Origin(it.workflow_id, it.run_id) for it in callers_in(seen) if it.workflow_id]
+    waiting = map(Origin, {*drivers[record.effect_id]} - {it.workflow_id for it in asked})
+    origins = dict.fromkeys([origin_of(record, seen.entries), *waiting, *asked])
+    workflows = [it for it in origins if it.workflow_id]
     ui = cluster.ui_url(state.home)
     # A settled effect's workflow is forgotten, but the service names its own after the effect.
     named = f"WorkflowId STARTS_WITH 'onceward-{record.effect_id[:32]}'"
@@ -136,6 +137,12 @@ async def effect_page(request: Request, effect: str) -> Response:
         verbs=verbs,
         types=[*filter(operator.principal.has_type, routes.names if routes else ())],
         limits=await facts_of(operator, seen),
-        workflows={name: ui and f"{ui}/workflows/{quote(name, safe='')}" for name in workflows[:5]}
-        or ({"Find it in Temporal": f"{ui}/workflows?query={quote(named)}"} if ui else {}),
+        workflows={it: ui and _link(ui, it) for it in workflows[:5]}
+        or ({Origin("Find it in Temporal"): f"{ui}/workflows?query={quote(named)}"} if ui else {}),
     )
+
+
+def _link(ui: str, origin: Origin) -> str:
+    """With no run, Temporal's UI shows the latest."""
+    path = "/".join(quote(part, safe="") for part in origin if part)
+    return f"{ui}/workflows/{path}{'/history' * bool(origin.run_id)}"

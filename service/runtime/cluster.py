@@ -62,14 +62,17 @@ def ui_url(home: Path) -> str | None:
     return base and f"{base.rstrip('/')}/namespaces/{options.get('namespace', 'default')}"
 
 
-async def connect(options: dict[str, Any] | None, plugins: Sequence[Plugin] = ()) -> Client | None:
+async def connect(
+    options: dict[str, Any] | None, plugins: Sequence[Plugin] = (), *, quiet: bool = False
+) -> Client | None:
     """None if Temporal is down, which stops nothing that only needs the ledger."""
     if options is None:
         return None
     try:
         return await asyncio.wait_for(Client.connect(**options, plugins=plugins), CONNECT_TIMEOUT)
     except (RuntimeError, TimeoutError, OSError, ValueError) as error:
-        log.warning("Temporal at %s can't be reached: %s", options["target_host"], error)
+        if not quiet:
+            log.warning("Temporal at %s can't be reached: %s", options["target_host"], error)
         return None
 
 

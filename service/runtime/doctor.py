@@ -1,6 +1,6 @@
 """Checking a deployment, in plain words."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack
 from pathlib import Path
 
@@ -16,9 +16,20 @@ from onceward.core.model.breakers import advice
 from onceward.core.model.declaration import spell
 from onceward.core.model.effects import type_of
 from onceward.core.protocol.sight_checks import SightCheck
-from onceward.ledger import Ledger, breakers, controls, failures, history, job_runs, outbox, schema
+from onceward.ledger import (
+    Ledger,
+    breakers,
+    controls,
+    facts,
+    failures,
+    history,
+    job_runs,
+    outbox,
+    queues,
+    schema,
+)
 from onceward.service.config import Config, load
-from onceward.service.config.settings import Settings
+from onceward.service.config.settings import Settings, variable
 from onceward.service.runtime import cluster
 from onceward.verification import Grade, Observation, observed
 from onceward.worker.binding import Binding
@@ -27,15 +38,20 @@ from onceward.worker.temporal_store import TemporalStore
 from onceward.worker.workflow_calls import pollers
 
 
-async def examine(file: Path, settings: Settings, sample: int | None) -> AsyncIterator[Observation]:
+async def examine(
+    file: Path | None, settings: Settings, sample: int | None
+) -> AsyncIterator[Observation]:
     """One failed part doesn't stop the checks of the others."""
     config = None
     try:
-        config = load(file)
-        yield observed("configuration", True, f"{file}: {len(config.routes)} effect type(s)")
-        for name, destination in config.destinations.items():
-            declared = destination.declaration
-            yield observed(f"destination {name}", True, f"{declared.tier}. {declared.promise}")
+        if file is None:
+            yield observed("configuration", True, "no file, and the plugin needs none")
+        else:
+            config = load(file)
+            yield observed("configuration", True, f"{file}: {len(config.routes)} effect type(s)")
+            for name, destination in config.destinations.items():
+                declared = destination.declaration
+                yield observed(f"destination {name}", True, f"{declared.tier}. {declared.promise}")
     except OncewardError as error:
         yield observed("configuration", False, str(error))
     async with AsyncExitStack() as stack:
@@ -47,7 +63,7 @@ async def examine(file: Path, settings: Settings, sample: int | None) -> AsyncIt
             ledger = opened
         except OncewardError as error:
             yield observed("ledger", False, str(error))
-        async for observation in _temporal(settings, ledger):
+        async for observation in _temporal(settings, ledger, service=file is not None):
             yield observation
 
 
@@ -111,24 +127,39 @@ def _probe_check(check: str, sight: SightCheck) -> Observation:
     return observed(check, True, "it finds the newest effect")
 
 
-async def _temporal(settings: Settings, ledger: Ledger | None) -> AsyncIterator[Observation]:
+async def _temporal(
+    settings: Settings, ledger: Ledger | None, *, service: bool
+) -> AsyncIterator[Observation]:
     options = cluster.existing(settings.home)
     client = await cluster.connect(options)
     if client is None or options is None:
+        if options is None and not service:
+            yield observed("temporal", False, "set TEMPORAL_ADDRESS to the one your workers use")
+            return
         where = f"{options['target_host']} does not answer" if options else "none is running"
-        named = cluster.configured().get("target_host")
-        advice = "" if named else "; run `onceward serve`, or set TEMPORAL_ADDRESS"
+        advise = service and not cluster.configured().get("target_host")
+        advice = "; run `onceward serve`, or set TEMPORAL_ADDRESS" if advise else ""
         yield observed("temporal", False, where + advice)
         return
-    home, kind = settings.task_queue, TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY
     try:
-        workers = max(
-            [len(await pollers(client, queue, kind)) for queue in (home, system_queue(home))]
-        )
+        served = {settings.task_queue: set[str]()}
+        if not (service or variable("ONCEWARD_TASK_QUEUE")):
+            served = await ledger.read(queues.served) if ledger else {}
+        workers = {queue: await _workers(client, queue) for queue in served}
         yield observed("temporal", True, f"{options['target_host']}, namespace {client.namespace}")
-        yield observed("workers", workers, f"{workers} polled {home} in the last few minutes")
+        if ledger and not served:
+            why = "no worker with a `once` activity or a route has started on this ledger"
+            yield observed("workers", False, why)
+        covered = {name for queue in served if workers[queue] for name in served[queue]}
+        for queue, count in workers.items():
+            said = f"{count} polled {queue} in the last few minutes"
+            # The ledger remembers a queue for ever, so one that nothing needs may be retired.
+            needed = not (ledger and any(workers.values())) or await ledger.read(
+                queues.any_open, served[queue] - covered
+            )
+            yield observed("workers", count, said, Grade.FAILED if needed else Grade.WARNING)
         if ledger:
-            async for observation in _kept_in_temporal(ledger, client, home):
+            async for observation in _kept_in_temporal(ledger, client, served):
                 yield observation
     except RPCError as error:
         yield observed("temporal", False, f"{options['target_host']}: {error}")
@@ -136,17 +167,22 @@ async def _temporal(settings: Settings, ledger: Ledger | None) -> AsyncIterator[
         yield observed("ledger", False, str(error))
 
 
+async def _workers(client: Client, home: str) -> int:
+    kind = TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY
+    return max([len(await pollers(client, queue, kind)) for queue in (home, system_queue(home))])
+
+
 async def _kept_in_temporal(
-    ledger: Ledger, client: Client, queue: str
+    ledger: Ledger, client: Client, task_queues: Iterable[str]
 ) -> AsyncIterator[Observation]:
-    binding = Binding(ledger, lambda: client, queue)
-    ours = await binding.ours()
-    try:
-        if (await binding.verify()).entries:
-            yield observed("ledger id", True, f"{ours.id}, which serves {queue}")
-    except WrongLedger as error:
-        yield observed("ledger id", False, str(error))
-    if await RestoreDetector(ledger, TemporalStore(lambda: client), ours.id).would_declare():
+    ours = await ledger.read(facts.ledger_id)
+    for queue in task_queues:
+        try:
+            if (await Binding(ledger, lambda: client, queue).verify()).entries:
+                yield observed("ledger id", True, f"{ours}, which serves {queue}")
+        except WrongLedger as error:
+            yield observed("ledger id", False, str(error))
+    if await RestoreDetector(ledger, TemporalStore(lambda: client), ours).would_declare():
         why = "the ledger has lost commits, or Temporal's copy of its watermarks was overwritten"
         yield Observation(
             "restore", Grade.WARNING, f"{why}; the next worker will declare a restore"

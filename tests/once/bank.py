@@ -111,11 +111,11 @@ class Bank:
         self.ledger = self.plugin.engine.ledger
         self.operator = Operator(self.ledger, lambda: asyncio.sleep(0, self.client), self.queue)
 
-    async def transfer(self, **terms):
+    async def transfer(self, name=None, **terms):
         return await self.client.start_workflow(
             Transfer.run,
             args=["T-1", Terms(**terms)],
-            id=uuid.uuid4().hex,
+            id=name or uuid.uuid4().hex,
             task_queue=self.queue,
             task_timeout=timedelta(seconds=3),
         )

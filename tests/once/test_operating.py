@@ -2,6 +2,8 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from html import escape
+from urllib.parse import quote
 
 import httpx
 import pytest
@@ -16,7 +18,8 @@ from tests.support.service import OPERATOR_TOKEN, fresh, serving
 
 
 @pytest.fixture
-async def service(tmp_path, reference, temporal_address):
+async def service(tmp_path, reference, temporal_address, monkeypatch):
+    monkeypatch.setenv("ONCEWARD_TEMPORAL_UI", "http://127.0.0.1:8233")
     async with serving(tmp_path, reference, temporal_address) as running:
         yield running
 
@@ -113,3 +116,15 @@ async def test_a_resend_after_a_refund_is_refused_and_shows_it(
         await console(page, f"{page}/resend", detached="on")
     await bank.deposit(state="SETTLED_COMMITTED")
     assert provider.counts() == REFUNDED | DEPOSITED
+
+
+async def test_the_api_and_the_console_find_a_workflows_effects(bank, service, console):
+    run = await bank.transfer(f"Pay/<b> {fresh()}")
+    await run.result()
+    listed = (await service.operator.get("/v1/effects", params={"q": run.id})).json()["effects"]
+    assert [(it["workflow_id"], it["run_id"]) for it in listed] == [(run.id, run.result_run_id)] * 2
+    name, effect = quote(run.id, safe=""), listed[0]["effect_id"]
+    shown, _ = await console(f"/effects?q={name}", "/bulk")
+    assert (effect in shown, f"workflow {escape(run.id)}" in shown) == (True, True)
+    shown, _ = await console(f"/effects/{effect}", "/bulk")
+    assert f"/namespaces/default/workflows/{name}/{run.result_run_id}/history" in shown

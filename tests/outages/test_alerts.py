@@ -35,6 +35,7 @@ async def test_the_rules_are_valid_and_name_real_metrics(sqlite_url):
     ("alert", "series", "values", "firing"),
     [
         ("LedgerDown", "ledger_up", "1 0+0x9", {2: 0, 4: 1}),
+        ("LedgerDown", "ledger_up", "1 NaN NaN NaN NaN", {2: 0, 4: 1}),
         ("RestoreDetected", 'restore{declared_by="itself"}', "0 0 1 1 0", {1: 0, 2: 1, 4: 0}),
         ("RestoreDetected", 'restore{declared_by="operator"}', "1 1 1", {2: 0}),
         ("JobFailing", 'job_failures{job_name="watermarks"}', "0 2 9 20 0", {2: 0, 3: 1, 4: 0}),

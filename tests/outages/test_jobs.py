@@ -41,7 +41,7 @@ from tests.support.service import configuration, fresh
 from tests.support.waiting import eventually
 
 SERVICE_JOBS = {"worker", "intake", "outcomes", "embedded Temporal"}
-PLUGIN_JOBS = {"watermarks", "health report", "schema"} | {
+PLUGIN_JOBS = {"watermarks", "health report", "schema", "alerts"} | {
     f"q: {job}" for job in ("binding", "second worker", "accepted requests", "passes", "Schedule")
 }
 
