@@ -10,6 +10,7 @@ import typer
 from onceward.cli import lazy
 from onceward.cli.common import DEFAULT_CONFIG, ConfigFile, app, show, spread
 from onceward.cli.operator import DecisionOptions, Detached, EffectId, operate
+from onceward.core.errors import ConfigError
 from onceward.core.protocol.operator_actions import Acted, ActionResult, Verb
 from onceward.core.values import parse_object
 
@@ -48,6 +49,16 @@ def _act(
 ) -> None:
     given = (verb, seen.effect_id, signed.signature, seen.version)
     _decide(signed, lambda operator: operator.act(*given, **detail), config)
+
+
+def _declaring(config: Path, instead: str) -> Path:
+    """New fields are checked against their type, which only a file can give to a command."""
+    if config == DEFAULT_CONFIG and not config.exists():
+        raise ConfigError(
+            f"--fields needs the effect's type, and there is no {config} to declare it. "
+            f"Give --config. With only the plugin, {instead}."
+        )
+    return config
 
 
 def _add_plain(verb: Verb) -> None:
@@ -93,11 +104,12 @@ def reopen(
     detached: Detached = False,
 ) -> None:
     corrected = None if fields is None else parse_object("fields", fields)
+    instead = "an effect is reopened with the fields that it had"
     _act(
         Verb.REOPEN,
         seen,
         signed,
-        None if fields is None else config,
+        None if fields is None else _declaring(config, instead),
         fields=corrected,
         detached=detached,
     )
@@ -121,6 +133,7 @@ def compensate(
     config: ConfigFile = DEFAULT_CONFIG,
 ) -> None:
     remedy = {"type": effect_type, "scope": scope, "fields": parse_object("fields", fields)}
+    config = _declaring(config, "make up for it in a workflow, and then `accept` the finding")
     _act(Verb.COMPENSATE, seen, signed, config, finding=finding, effect=remedy)
 
 

@@ -48,9 +48,10 @@ Detached = Annotated[
 ]
 WHY = "Why. It is kept in the ledger."
 _DOWN = (
-    "Temporal at {} does not answer. Decisions are kept in the ledger all the same, and workflows "
-    "hear of them once it is back. `onceward doctor` says more."
+    "Temporal at {target_host} does not answer. Decisions are kept in the ledger all the same, and "
+    "workflows hear of them once it is back. `onceward doctor` says more."
 )
+_UNNAMED = "TEMPORAL_ADDRESS is not set, so a waiting workflow may take five minutes to notice."
 
 
 @dataclass(frozen=True)
@@ -156,8 +157,9 @@ def operate(
         if client is None and time.monotonic() >= retry_at:  # A bulk action asks for each effect.
             options = lazy.cluster.existing(settings.home)
             client = await lazy.cluster.connect(options, quiet=True)
-            if options and not client:
-                err.print(plain(_DOWN.format(options["target_host"]), "yellow"), soft_wrap=True)
+            if client is None:
+                said = _DOWN.format_map(options) if options else _UNNAMED
+                err.print(plain(said, "yellow"), soft_wrap=True)
             retry_at = time.monotonic() + 30
         return client
 

@@ -52,19 +52,22 @@ def switch_ledger(
 ) -> None:
     """Make this the ledger that serves the task queue, in place of another."""
     settings = lazy.Settings.from_environment(ledger)
-    queue, by = task_queue or settings.task_queue, DecisionOptions(reason).signature
+    by = DecisionOptions(reason).signature
 
-    async def switch() -> tuple[dict[str, Any], dict[str, Any] | None]:
+    async def switch() -> tuple[str, dict[str, Any], dict[str, Any] | None]:
         async with (
             lazy.Ledger(settings.ledger).existing() as opened,
             lazy.cluster.provided(settings.home, lazy.health.Health(opened)) as options,
         ):
             if (client := await lazy.cluster.connect(options)) is None:
                 raise ConfigError("Temporal keeps the ledger's id, and does not answer")
+            queue, *more = [task_queue] if task_queue else await _queues(opened, settings)
+            if more:
+                raise ConfigError(f"give --task-queue: one of {', '.join([queue, *more])}")
             binding = lazy.binding.Binding(opened, lambda: client, queue)
-            return to_builtins(await binding.ours()), to_builtins(await binding.switch(by))
+            return queue, to_builtins(await binding.ours()), to_builtins(await binding.switch(by))
 
-    ours, before = run(switch())
+    queue, ours, before = run(switch())
     lines = [f"The ledger {ours['id']} serves {queue}."]
     if before:
         lines.append(
@@ -74,6 +77,12 @@ def switch_ledger(
     else:
         lines.append("It replaced no other. If you meant another queue, give --task-queue.")
     show(json, {"ledger": ours, "replaced": before, "reason": reason}, *lines)
+
+
+async def _queues(ledger: "lazy.Ledger", settings: "lazy.Settings") -> list[str]:
+    """A worker notes its queue in the ledger even if it is then refused."""
+    served = [] if settings.queue_named else [*await ledger.read(lazy.queues.served)]
+    return served or [settings.task_queue]
 
 
 @app.command()

@@ -328,11 +328,12 @@ class Operator:
             log.warning("Temporal was not told (%s), so waiting effects will notice later.", why)
 
     async def _queues_of(self, types: Collection[str]) -> list[str]:
-        """Our own, unless the ledger knows that others serve these types and it does not."""
+        """Our own for the types that it serves, and for the rest those that the ledger knows."""
         served = await self.ledger.read(queues.served)
-        theirs = {*types} - served.get(self.task_queue, set())
-        others = [queue for queue, names in served.items() if names & theirs][:_MOST_QUEUES]
-        return [self.task_queue] * (theirs != {*types} or not others) + others
+        ours = served.get(self.task_queue, set()).intersection(types)
+        rest = {*types} - ours
+        others = [queue for queue, names in served.items() if names & rest][:_MOST_QUEUES]
+        return [self.task_queue, *others] if ours or not others else others
 
     async def _target_name(self, target: Target, name: str) -> str:
         stored = clean_name("name", name) if target in (Target.SCOPE, Target.TYPE) else name

@@ -17,6 +17,8 @@ class Settings:
     ledger: str
     task_queue: str
     codec_endpoint: str | None = None
+    queue_named: bool = False
+    """False if `task_queue` is only the default."""
 
     @classmethod
     def from_environment(
@@ -30,11 +32,13 @@ class Settings:
         home = Path(named or _HOME).expanduser().resolve()
         if config and not named:
             home = _either(home, (config.resolve().parent / _HOME).resolve(), ledger, beside)
+        queue = variable("ONCEWARD_TASK_QUEUE")
         return cls(
             home,
             ledger or f"sqlite:///{home / _LEDGER}",
-            variable("ONCEWARD_TASK_QUEUE") or DEFAULT_TASK_QUEUE,
+            queue or DEFAULT_TASK_QUEUE,
             variable("TEMPORAL_CODEC_ENDPOINT"),
+            bool(queue),
         )
 
 

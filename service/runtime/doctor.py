@@ -29,7 +29,7 @@ from onceward.ledger import (
     schema,
 )
 from onceward.service.config import Config, load
-from onceward.service.config.settings import Settings, variable
+from onceward.service.config.settings import Settings
 from onceward.service.runtime import cluster
 from onceward.verification import Grade, Observation, observed
 from onceward.worker.binding import Binding
@@ -143,7 +143,7 @@ async def _temporal(
         return
     try:
         served = {settings.task_queue: set[str]()}
-        if not (service or variable("ONCEWARD_TASK_QUEUE")):
+        if not (service or settings.queue_named):
             served = await ledger.read(queues.served) if ledger else {}
         workers = {queue: await _workers(client, queue) for queue in served}
         yield observed("temporal", True, f"{options['target_host']}, namespace {client.namespace}")

@@ -78,6 +78,9 @@ async def test_the_operators_commands_run(base, tmp_path):
     onceward("prune", "--older-than", "90d")
     onceward("tokens", "create", "billing")
     onceward("schema")
+    config.unlink()
+    checks = json.loads(onceward("doctor", "--json", status=1))["checks"]
+    assert [each["check"] for each in checks if each["health"] == "failed"] == ["temporal"]
 
 
 @pytest.mark.parametrize(

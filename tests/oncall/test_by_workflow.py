@@ -16,8 +16,8 @@ from tests.support.pad import ANA, Refund
 NAMES = ["Pay/ORD 7?#%_", " padded ", "Zoe\u0308", "x" * 1000, "<b>é</b>", "deadbeef"]
 
 
-def ask(engine, order, name, activity="refund"):
-    caller = Caller(f"run-{order}.1", workflow_id=name, activity=activity)
+def ask(engine, order, name, activity="refund", number=1):
+    caller = Caller(f"run-{order}.{number}", workflow_id=name, activity=activity)
     return engine.perform(intent_of(Refund(order_id=order), "acme"), caller)
 
 
@@ -40,7 +40,7 @@ async def test_ids_as_people_have_them(ledger_url):
         # The protocol's own lookups are by business id alone.
         assert await ledger.read(search.count, Filter(NAMES[0])) == 0
 
-        await ask(engine, "o0", "repeats")
+        await ask(engine, "o0", "repeats", number=2)
         assert await found(ledger, "repeats") == await found(ledger, NAMES[0])
         await Books(ledger).operator.place(ControlKind.BLOCK, Target.ALL, "", ANA)
         await ask(engine, "denied", "guarded")

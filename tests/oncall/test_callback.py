@@ -21,16 +21,19 @@ from onceward.worker import alerts
 from tests.service.books import Books
 from tests.support.waiting import eventually
 
-DIES = """
-import asyncio, os, signal, sys
+PROGRAM = """
+import asyncio, os, signal, sys, threading
 from onceward import Onceward
-plugin = Onceward(sys.argv[1], on_attention=lambda alert: os.kill(os.getpid(), signal.SIGKILL))
+from onceward.ledger import alerts
+
+alerts.LEASE = 0
+plugin = Onceward(sys.argv[1], on_attention=lambda alert: {callback})
+
 async def main():
     await plugin.engine.open()
     await plugin._alerter.deliver()
-    await asyncio.Event().wait()
-from onceward.ledger import alerts
-alerts.LEASE = 0
+    await plugin._close()
+
 asyncio.run(main())
 """
 
@@ -42,6 +45,14 @@ def alerter(ledger, callback):
 async def round_of(*workers):
     await asyncio.gather(*(each.deliver() for each in workers))
     await asyncio.gather(*(each.close() for each in workers))
+
+
+async def park_again(books, record):
+    async def parked():
+        return (await books.send(record.subject.identity["order_id"])).attention
+
+    await books.act(record, Verb.RESEND)
+    await eventually(parked)
 
 
 def logged(caplog, level="WARNING"):
@@ -62,8 +73,7 @@ async def test_each_need_is_told_once_whichever_process_made_it(ledger_url, capl
             await books.act(first, Verb.PROBE)
         assert sorted(it.identity["order_id"] for it in told) == [*"02345"]
 
-        await books.act(first, Verb.RESEND)
-        await books.send("0")
+        await park_again(books, first)
         await round_of(alerter(one, told.append), alerter(other, told.append))
         assert (len({it.key for it in told}), told[-1].effect_id) == (6, first.effect_id)
         assert (len(told), len(logged(caplog))) == (6, 6)
@@ -74,17 +84,22 @@ async def test_a_need_that_comes_during_a_call_is_not_lost(books):
     record = await books.send("1")
     [old] = await books.ledger.run(stored.take, stored.Channel.CALLBACK, 9)
     assert await books.ledger.run(stored.take, stored.Channel.CALLBACK, 9) == []
-    await books.act(record, Verb.RESEND)
-    await books.send("1")
+    await park_again(books, record)
     await books.ledger.run(stored.delivered, [old])
     [new] = await books.ledger.run(stored.take, stored.Channel.CALLBACK, 9)
     assert new.alert.key != old.alert.key
 
 
-async def test_another_worker_calls_for_one_that_was_killed(books, sqlite_url):
-    record, told = await books.send("1"), []
-    dying = await asyncio.create_subprocess_exec(sys.executable, "-c", DIES, sqlite_url)
-    assert await dying.wait() == -9
+@pytest.mark.parametrize(
+    ("callback", "status"),
+    [("os.kill(os.getpid(), signal.SIGKILL)", -9), ("threading.Event().wait()", 0)],
+    ids=["killed", "hangs"],
+)
+async def test_a_process_ends_during_a_call_and_another_calls(books, sqlite_url, callback, status):
+    record, told, program = await books.send("1"), [], PROGRAM.format(callback=callback)
+    ending = await asyncio.create_subprocess_exec(sys.executable, "-c", program, sqlite_url)
+    assert await ending.wait() == status
+    assert [*(await books.ledger.read(facts.starting, "to log"))] == []
     await round_of(alerter(books.ledger, told.append))
     assert [it.effect_id for it in told] == [record.effect_id]
 

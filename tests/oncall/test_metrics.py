@@ -126,14 +126,14 @@ async def test_a_ledger_is_seldom_written_to_and_a_gauge_is_never_stale(books, m
 
     async def read():
         await ours.read_gauges()
-        return exporter.value("ledger_up"), str(exporter.value("needs_person", reason="parked"))
+        return exporter.value("ledger_up"), f"{exporter.value('needs_person', reason='parked'):g}"
 
-    assert ([await read() for _ in range(3)], len(writes)) == ([(1, "1.0")] * 3, 1)
+    assert ([await read() for _ in range(3)], len(writes)) == ([(1, "1")] * 3, 1)
     with monkeypatch.context() as hung:
         hung.setattr(metrics, "READ_TIMEOUT", 0.01)
         hung.setattr(books.ledger, "now", asyncio.Event().wait)
         assert await read() == (0, "nan")
-    assert (await read(), len(writes)) == ((1, "1.0"), 2)
+    assert (await read(), len(writes)) == ((1, "1"), 2)
 
 
 async def test_workers_count_once_and_ledgers_apart(temporal_address, tmp_path):

@@ -15,6 +15,8 @@ from temporalio.worker import Worker
 
 from onceward import Onceward
 from onceward.contrast import shop
+from onceward.core.protocol.operator_actions import Verb
+from onceward.ledger import waiters
 from onceward.local.processes import free_port
 from onceward.testing import MemoryDestination
 from tests.oncall.rig import Exporter
@@ -58,7 +60,7 @@ def open_bank(sqlite_url, temporal_address, provider):
 
 async def checks(cli, *arguments, **options):
     report = json.loads((await cli("doctor", "--json", *arguments, **options)).stdout)
-    return [tuple(each.values()) for each in report["checks"]]
+    return [(it["check"], it["health"], it["detail"]) for it in report["checks"]]
 
 
 async def test_a_parked_effect_is_noticed_found_and_settled(open_bank, provider, cli, caplog):
@@ -109,7 +111,7 @@ async def test_a_bad_callback_harms_nothing(open_bank, provider, fault):
     async with open_bank(on_attention=hangs if fault == "hangs" else sync) as bank:
         run = await bank.transfer()
         await eventually(called.is_set)
-        await bank.act("resend", await bank.deposit(attention="parked"))
+        await bank.act(Verb.RESEND, await bank.deposit(attention="parked"))
         assert (await run.result())[0] == "deposited"
     assert provider.counts() == DEPOSITED
     never.set()
@@ -131,16 +133,15 @@ async def test_the_commands_work_and_wake_the_workflow(open_bank, provider, cli,
             (run.id, run.result_run_id)
         ] * 2
         assert "`onceward list ID`" in (await cli("inspect", "T-1", status=2)).stderr
+        seen = (parked.effect_id, "--version", parked.version, "--fields", "{}", *why)
+        for needs_types in (("reopen",), ("compensate", "--type", "refund", "--scope", "bank")):
+            said = (await cli(*needs_types, *seen, status=2)).stderr
+            assert ("With only the plugin" in said, "onceward init" in said) == (True, False)
 
         await cli("probe", parked.effect_id, *why)
         await bank.client.get_workflow_handle(f"onceward-reconcile-{bank.queue}").result()
 
         await cli("pause", "--destination", "deposit", *why)
-        await cli("pause", *why)
-        down = await cli("resume", *why, TEMPORAL_ADDRESS=f"127.0.0.1:{free_port()}")
-        [line] = down.stderr.splitlines()
-        assert "does not answer. Decisions are kept" in line
-
         assert json.loads((await cli("bulk", "resend", run.id, "--json")).stdout)["matched"] == 0
         await cli("bulk", "resend", "--workflow", "", status=2)
         await cli("bulk", "resend", "--workflow", run.id)
@@ -150,6 +151,31 @@ async def test_the_commands_work_and_wake_the_workflow(open_bank, provider, cli,
         assert (await run.result())[0] == "deposited"
     assert provider.counts() == DEPOSITED
     assert not [*tmp_path.rglob("*.toml")]
+
+
+@pytest.mark.parametrize("said", ["does not answer", "TEMPORAL_ADDRESS is not set"])
+async def test_mark_done_says_in_one_line_that_temporal_was_not_told(books, cli, said):
+    record = await books.send("1")
+    await books.ledger.run(waiters.add_waiter, [record.effect_id], "waits", True)
+    address = f"127.0.0.1:{free_port()}" * ("answer" in said)
+    seen = (record.effect_id, "--version", record.version, "--reason", "seen")
+    [line] = (await cli("mark-done", *seen, TEMPORAL_ADDRESS=address)).stderr.splitlines()
+    assert (said in line, "transport" in line) == (True, False)
+    assert (await books.now(record)).state == "SETTLED_COMMITTED"
+
+
+async def test_switch_ledger_takes_the_queue_from_the_ledger(cli, sqlite_url):
+    async def start_on(queue):
+        plugin = Onceward(sqlite_url, {Refund: MemoryDestination()})
+        await plugin.open_for(queue)
+        await plugin.engine.close()
+
+    await start_on(first := fresh())
+    assert f"serves {first}." in (await cli("switch-ledger")).stdout
+    await start_on(second := fresh())
+    refused = (await cli("switch-ledger", status=2)).stderr
+    assert all(word in refused for word in ("--task-queue", first, second))
+    assert f"serves {second}." in (await cli("switch-ledger", ONCEWARD_TASK_QUEUE=second)).stdout
 
 
 @pytest.mark.slow
