@@ -12,7 +12,7 @@ from onceward.cli import lazy
 from onceward.cli.common import Json, app, out, plain, print_json, run, spread
 from onceward.cli.operator import CodecEndpoint, EffectId, Filters, LedgerUrl, ledger_of
 from onceward.core.model import timeline
-from onceward.core.model.origins import origin_of
+from onceward.core.model.origins import Origin, origin_of
 from onceward.core.protocol.operator_actions import Verb, legal
 from onceward.core.values import dumps
 
@@ -36,18 +36,18 @@ def list_effects(
         return
     headers = ("effect", "type", "identity", "state", "note", "version")
     table = Table(*(Column(each, overflow="fold") for each in headers), box=None, pad_edge=False)
-    table.columns[0].no_wrap = True
-    # A column that would be empty is left out.
-    shown = [at for at in (0, 1) if any(origin[at] for origin in page.origins.values())]
-    for at in shown:
-        table.add_column(("workflow", "run")[at], overflow="fold")
+    by_origin: dict[Origin, list[str]] = {}
     for record in page.records:
         subject, lacks = record.subject, record.awaits_result and record.attention
         note = lacks or record.hold or record.classification
         cells = (record.effect_id[:12], subject.effect_type, ", ".join(subject.identity.values()))
-        origin = (page.origins[record.effect_id][at] for at in shown)
-        table.add_row(*map(plain, (*cells, record.state, note, record.version, *origin)))
+        table.add_row(*map(plain, (*cells, record.state, note, record.version)))
+        if (origin := page.origins[record.effect_id]).workflow_id:
+            by_origin.setdefault(origin, []).append(record.effect_id[:12])
     out.print(table if page.records else "No effect matches.")
+    # Not as columns, in which ids this long would be folded and could not be copied.
+    for origin, effects in by_origin.items():
+        out.print(plain(f"{origin}: {' '.join(effects)}", "dim"), soft_wrap=True)
     if page.near:
         out.print(plain(f"Did you mean: {', '.join(page.near)}"), soft_wrap=True)
     if page.cursor:

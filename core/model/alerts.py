@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from onceward.core.model.origins import origin_of
+from onceward.core.model.origins import Origin, origin_of
 from onceward.core.model.record import Record
 from onceward.core.model.states import Attention, Hold
 from onceward.core.values import printable
@@ -27,8 +27,7 @@ class Alert:
 
     def __str__(self) -> str:
         names = " ".join(f"{field}={value}" for field, value in self.identity.items())
-        run = f", run {self.run_id}" if self.run_id else ""
-        workflow = f" Workflow {self.workflow_id}{run}." if self.workflow_id else ""
+        workflow = f" {Origin(self.workflow_id, self.run_id)}." if self.workflow_id else ""
         return printable(
             f"{self.effect_type} {names} in {self.scope} needs a person ({self.reason}). "
             f"{self.why}{workflow} See `{self.command}`."

@@ -11,6 +11,9 @@ class Origin(NamedTuple):
     workflow_id: str | None = None
     run_id: str | None = None
 
+    def __str__(self) -> str:
+        return f"Workflow {self.workflow_id}" + f", run {self.run_id}" * bool(self.run_id)
+
 
 def origin_of(record: Record, entries: Sequence[Entry] = ()) -> Origin:
     """The one that waits for it, or else the one that sent it, or else the last that asked."""

@@ -126,7 +126,7 @@ async def test_the_commands_work_and_wake_the_workflow(open_bank, provider, cli,
         await outlasts_its_attempts(run)
         parked = await bank.deposit(attention="parked")
         for shown in (("list", run.id), ("inspect", parked.effect_id)):
-            text = (await cli(*shown)).stdout
+            text = (await cli(*shown, COLUMNS="80")).stdout
             assert (run.id in text, run.result_run_id in text) == (True, True)
         rows = csv.DictReader(io.StringIO((await cli("export", run.id, "--format", "csv")).stdout))
         assert [(it["workflow_id"], it["run_id"]) for it in rows] == [
