@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from onceward.activities import health
     from onceward.activities.routes import Routes
     from onceward.cli import effect_types
-    from onceward.ledger import Ledger, codec, controls, facts, history, queues, search
+    from onceward.ledger import Ledger, codec, controls, facts, history, move, queues, search
     from onceward.operations import (
         adoption,
         bulk,
@@ -37,7 +37,7 @@ else:
         "onceward.activities": "health",
         "onceward.activities.routes": "Routes",
         "onceward.cli": "effect_types",
-        "onceward.ledger": "Ledger codec controls facts history queues search",
+        "onceward.ledger": "Ledger codec controls facts history move queues search",
         "onceward.operations": (
             "adoption bulk export named_tokens results settlement submission views"
         ),

@@ -36,7 +36,7 @@ class ConfigError(OncewardError):
 
 
 class WrongLedger(ConfigError):
-    """The process must stop: its task queue has another ledger, or the ledger a newer schema."""
+    """The process must stop: its queue has another ledger, or its own is newer or has moved."""
 
 
 class LedgerUnavailable(OncewardError):

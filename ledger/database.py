@@ -5,7 +5,7 @@ import os
 import sqlite3
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from importlib import import_module
 from pathlib import Path
@@ -17,7 +17,7 @@ from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError
 from sqlalchemy.schema import CreateSchema
 
-from onceward.core.errors import ConfigError, needs_extra
+from onceward.core.errors import ConfigError, LedgerUnavailable, needs_extra
 from onceward.ledger import mounts
 from onceward.ledger.tables import Table
 
@@ -101,9 +101,16 @@ class Database(ABC):
         """Clear the files of what has been overwritten, where that is up to us."""
         return
 
-    def make_room(self, connection: Connection) -> None:
-        """Before a new ledger is created."""
+    def make_room(self, connection: Connection, beside: Collection[str] = ()) -> None:
+        """Before a new ledger is created. Those in the schemas `beside` are not in its way."""
         return
+
+    def unavailable(self, error: Exception, hint: str = "") -> LedgerUnavailable:
+        cause = error.orig if isinstance(error, DBAPIError) else error
+        reason = next(iter(str(cause).splitlines()), type(cause).__name__)
+        return LedgerUnavailable(
+            f"the ledger {self.label} is unavailable: {reason}\n{hint}".strip()
+        )
 
     @property
     def label(self) -> str:
@@ -280,12 +287,12 @@ class PostgreSQL(Database):
         # For one transaction only, since a pooler may hand the connection to another program.
         self.execute(connection, "SELECT set_config('search_path', quote_ident(%s), true)", schema)
 
-    def make_room(self, connection: Connection) -> None:
+    def make_room(self, connection: Connection, beside: Collection[str] = ()) -> None:
         self.execute(connection, "SET LOCAL search_path TO DEFAULT")
         # A search path in the address chooses a place, as a schema setting does.
         chosen = self.schema or "search_path" in str(self.engine.url.query.get("options"))
         for other, on_path in self.execute(connection, _LEDGERS):
-            if on_path or other == OWN_SCHEMA or not chosen:
+            if other not in beside and (on_path or other == OWN_SCHEMA or not chosen):
                 where = "on the default search path" if on_path else f"in the schema {other}"
                 raise ConfigError(
                     f"a ledger stands {where}, so no other is made in {self.label}: it would know "

@@ -13,13 +13,13 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError, SQLAlchemyError
 
-from onceward.core.errors import LedgerUnavailable, NewerRelease
+from onceward.core.errors import LedgerUnavailable, NewerRelease, WrongLedger
 from onceward.core.model.effects import EffectType
 from onceward.core.model.events import Entry
 from onceward.core.model.record import Record
 from onceward.core.protocol.transaction import Transaction
 from onceward.core.values import printable
-from onceward.ledger import facts, history, recount, salts, schema
+from onceward.ledger import facts, fence, history, recount, salts, schema
 from onceward.ledger.batch import Batch, Linked, Write
 from onceward.ledger.codec import Codec, Memo, Needed, each, is_late
 from onceward.ledger.database import Database, database_at
@@ -69,8 +69,9 @@ class Ledger:
         self._readers = ThreadPoolExecutor(4, "onceward-read")
 
     async def open(self, types: Iterable[EffectType] = ()) -> Self:
-        """Migrate if need be, and refuse types whose identity fields have changed."""
+        """Migrate if need be. Refuse a moved ledger, and types whose identity fields changed."""
         await self.run(schema.migrate)
+        await self.read(fence.require_none)
         if types := list(types):
             await self.register(types)
         return self
@@ -96,7 +97,12 @@ class Ledger:
         """For commands, to which a wrong address must not look like an empty ledger."""
         try:
             await self.run(schema.require)
-            yield await self.open()
+            await self.run(schema.migrate)
+            if found := await self.read(fence.read):
+                if found.stage is fence.Stage.RESERVED:
+                    raise WrongLedger(found.refusal)
+                alarms.warning("%s", printable(found.refusal))  # What it shows may be stale.
+            yield self
         finally:
             await self.close()
 
@@ -263,9 +269,7 @@ class Ledger:
         if isinstance(error, NewerRelease):
             return error
         self._suspect = True
-        cause = error.orig if isinstance(error, DBAPIError) else error
-        reason = next(iter(str(cause).splitlines()), type(cause).__name__)
-        return LedgerUnavailable(f"the ledger {self.database.label} is unavailable: {reason}")
+        return self.database.unavailable(error)
 
 
 def _settled(record: Record) -> str:

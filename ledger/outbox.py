@@ -8,14 +8,15 @@ from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
 from sqlalchemy import Connection, delete, func, insert, inspect, select
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session, scoped_session
 from sqlmodel import col
 
-from onceward.core.errors import ConfigError, InvalidEffect
+from onceward.core.errors import ConfigError, InvalidEffect, WrongLedger
 from onceward.core.model.effects import Intent
 from onceward.core.model.identity import CASELESS
 from onceward.core.model.record import Record
-from onceward.ledger import rows, salts
+from onceward.ledger import fence, rows, salts
 from onceward.ledger.database import Database, schema_seen
 from onceward.ledger.tables import EffectRow, FactRow, OutboxRow, TypeRow
 
@@ -56,7 +57,13 @@ def salt(given: AppTransaction, effect_type: str, schema: str | None) -> str | N
 def put(given: AppTransaction, effect_type: str, request: str, schema: str | None) -> None:
     connection, options = _reach(given, schema)
     row = {"effect_type": effect_type, "request": request}
-    connection.execute(insert(OutboxRow).values(row), execution_options=options)
+    try:
+        connection.execute(insert(OutboxRow).values(row), execution_options=options)
+    except DBAPIError as error:
+        # SQLite's refusal is an IntegrityError, which an application may take for a duplicate.
+        if (reason := str(error.orig)).startswith(fence.REFUSAL):
+            raise WrongLedger(reason.splitlines()[0]) from None
+        raise
 
 
 def _reach(given: AppTransaction, schema: str | None) -> tuple[Connection, dict[str, Any]]:

@@ -3,7 +3,7 @@
 import json
 import logging
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from sqlalchemy import Connection, inspect
@@ -19,6 +19,7 @@ log = logging.getLogger("onceward.ledger")
 
 _MIGRATIONS = Path(__file__).parent / "migrations"
 HEAD = max(each.name[1:5] for each in _MIGRATIONS.glob("versions/r*.py"))
+LOCK = "schema"
 # A running worker of any release notes the reconciler's time about twice in this long.
 _IN_USE_WITHIN = 60.0
 # Alembic keeps its context in a module, so a process can migrate only one ledger at a time.
@@ -31,8 +32,20 @@ def revision(connection: Connection) -> str | None:
     return connection.exec_driver_sql("SELECT version_num FROM onceward_version").scalar()
 
 
-def migrate(database: Database) -> bool:
-    """Upgrade the schema if it is behind. Of several processes, one does it and the rest wait."""
+def has_facts(connection: Connection) -> bool:
+    """The first format had none."""
+    return inspect(connection).has_table(tables.FactRow.__tablename__)
+
+
+def migrate(
+    database: Database,
+    beside: Collection[str] = (),
+    created: Callable[[Connection], None] = lambda _: None,
+) -> bool:
+    """Upgrade the schema if it is behind. Of several processes, one does it and the rest wait.
+
+    `created` runs in the transaction that makes a new ledger.
+    """
     with database.migrating():
         with database.engine.connect() as connection:
             if is_current(connection, database):
@@ -41,7 +54,7 @@ def migrate(database: Database) -> bool:
         from alembic import command
         from alembic.config import Config
 
-        with _ALEMBIC, database.writing(["schema"]) as (connection, _):
+        with _ALEMBIC, database.writing([LOCK]) as (connection, _):
             if is_current(connection, database):
                 return False
             config = Config(attributes={"connection": connection})
@@ -49,8 +62,10 @@ def migrate(database: Database) -> bool:
             if found := revision(connection):
                 log.warning("upgrading the ledger from schema %s to %s", found, HEAD)
             else:
-                database.make_room(connection)
+                database.make_room(connection, beside)
             command.upgrade(config, HEAD)
+            if not found:
+                created(connection)
             return True
 
 

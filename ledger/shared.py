@@ -23,6 +23,7 @@ from onceward.ledger import (
     controls,
     definitions,
     facts,
+    fence,
     lookalikes,
     renames,
     salts,
@@ -142,10 +143,12 @@ class Shared:
             read_set.intent for it, read_set, _ in work if read_set.intent and is_opening(it)
         ]
         aliases = {name for intent in opening for name in renames.alias_facts(intent)}
-        names = [*places, *aliases, *(definitions.PREFIX + it for it in types)]
+        names = [fence.FACT, *places, *aliases, *(definitions.PREFIX + it for it in types)]
         names += [salts.PREFIX + it for it in types]
         held = self._facts([*names, FLOOR, *(name for name in known if name.startswith(PREFIX))])
         schema.refuse_newer(held.get(_SCHEMA), database)
+        # A change that writes nothing meets no trigger, and would answer from stale rows.
+        fence.refuse(held.get(fence.FACT))
         self.salts = {
             it: salts.known(self._codec, it, held.get(salts.PREFIX + it)) for it in types if it
         }

@@ -37,6 +37,7 @@ from onceward.worker.failures import FailureLookup
 from onceward.worker.guard import Guard
 from onceward.worker.guard_task import name_of, rerun_of
 from onceward.worker.outbox import OutboxRelay
+from onceward.worker.presence import present
 from onceward.worker.reconciler import Reconciler
 from onceward.worker.restores import RestoreDetector
 from onceward.worker.schedule import ReconcileScheduler
@@ -183,8 +184,8 @@ class Onceward(SimplePlugin):
                 jobs = self._jobs(worker)
                 if await self._meter.attach(worker.client):
                     jobs.append(Job("gauges", self._meter.read_gauges, meter.READ_EVERY))
-                async with self._checks(worker) as checks:
-                    await self._run(next(worker), [*checks, *jobs], shutdown)
+                async with present(self.engine.ledger) as presence, self._checks(worker) as checks:
+                    await self._run(next(worker), [presence, *checks, *jobs], shutdown)
             finally:
                 self._users -= 1
                 if not self._users:

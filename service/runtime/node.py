@@ -22,6 +22,7 @@ from onceward.worker.binding import Binding
 from onceward.worker.dispatcher import Dispatcher
 from onceward.worker.intake import Intake
 from onceward.worker.plugin import Onceward
+from onceward.worker.presence import present
 from onceward.worker.supervisor import Job, supervise
 
 log = logging.getLogger("onceward.node")
@@ -54,10 +55,13 @@ class Node:
         """Leaving the block drains: no new send starts, and those in flight are recorded."""
         self.settings.home.mkdir(mode=0o700, parents=True, exist_ok=True)
         await self.plugin.open_for(self.settings.task_queue)
-        async with cluster.provided(self.settings.home, self.engine.health) as options:
+        async with (
+            present(self.ledger) as presence,  # It accepts requests even with Temporal down.
+            cluster.provided(self.settings.home, self.engine.health) as options,
+        ):
             await self._connect(options)
             worker = Job("worker", partial(self._work, options))
-            jobs = asyncio.create_task(self._supervise([worker, *self.intake.jobs]))
+            jobs = asyncio.create_task(self._supervise([worker, presence, *self.intake.jobs]))
             try:
                 yield
             finally:
