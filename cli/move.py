@@ -9,7 +9,7 @@ import typer
 from onceward.cli import lazy
 from onceward.cli.common import Json, app, err, show
 from onceward.cli.operator import LedgerUrl
-from onceward.core.errors import ConfigError
+from onceward.core.errors import ActionRefused, ConfigError
 
 if TYPE_CHECKING:
     from onceward.ledger.database import Database
@@ -56,7 +56,13 @@ def _move(source: "Database", target: "Database", json: bool) -> None:
         def begin(label: str, total: int) -> Callable[[int], None]:
             return partial(bar.advance, bar.add_task(label, total=total))
 
-        copied = lazy.move.move(source, target, begin)
+        try:
+            copied = lazy.move.move(source, target, begin)
+        except KeyboardInterrupt:
+            raise ActionRefused(
+                "interrupted, and the ledger may send nothing until you run `onceward move` again "
+                "or `onceward move --cancel`"
+            ) from None
     where = lazy.move.address(target)
     done = f"The ledger has already been moved to {where}."
     if copied is not None:

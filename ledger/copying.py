@@ -31,6 +31,11 @@ def reporting(database: Database, hint: str = "") -> Iterator[None]:
         yield
     except (SQLAlchemyError, OSError, database.engine.dialect.loaded_dbapi.Error) as error:
         raise database.unavailable(error, hint) from None
+    except UnicodeEncodeError as error:
+        raise ActionRefused(
+            f"the encoding of {database.label}, {error.encoding}, can't hold the ledger's text. "
+            "Create the database with ENCODING 'UTF8'."
+        ) from None
 
 
 def count(source: Database) -> int:

@@ -40,6 +40,11 @@ class Fence(msgspec.Struct, frozen=True):
     since: float
 
     @property
+    def arrival(self) -> str:
+        """The fact that the target gets in the commit that makes it live."""
+        return f"moved in {self.target_id} {self.since!r}"
+
+    @property
     def refusal(self) -> str:
         match self.stage:
             case Stage.RESERVED:

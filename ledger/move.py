@@ -15,6 +15,7 @@ import secrets
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from enum import StrEnum
+from urllib.parse import unquote
 
 from msgspec.structs import replace
 from sqlalchemy import URL, Connection, select
@@ -58,7 +59,10 @@ def address(database: Database) -> str:
     """With no password, and the same from any folder."""
     if isinstance(database, SQLite):
         return str(URL.create("sqlite", database=str(database.path.resolve())))
-    return database.label.replace("+psycopg", "", 1)
+    url = database.engine.url
+    servers = {name: url.query[name] for name in ("host", "port") if name in url.query}
+    shown = unquote(url.set(drivername="postgresql", query=servers).render_as_string())
+    return f"{shown} (schema {database.schema})" if database.schema else shown
 
 
 def move(source: Database, target: Database, progress: Progress) -> int | None:
@@ -68,7 +72,7 @@ def move(source: Database, target: Database, progress: Progress) -> int | None:
         ledger_id, ours = _identify(source)
         if ours and ours.stage is Stage.RESERVED:
             raise ActionRefused(ours.refusal)
-        if ours and _has_arrived(ours, ledger_id, target):
+        if ours and _has_arrived(ours, target):
             _reach(source, ours, Stage.MOVED)
             return None
         if ours and ours.stage is Stage.MOVED:
@@ -125,14 +129,12 @@ def _identify(database: Database) -> tuple[str | None, Fence | None]:
             return facts.ledger_id(connection) if known else "", _fence_of(connection)
 
 
-def _has_arrived(ours: Fence, ledger_id: str | None, target: Database) -> bool:
-    if ours.stage is Stage.COPYING:
+def _has_arrived(ours: Fence, target: Database) -> bool:
+    """Not by the ledger's id, which a backup of the source has too."""
+    if not _identify(target)[0]:
         return False
-    found, theirs = _identify(target)
-    if found != ledger_id:
-        return False
-    # It may have moved on since.
-    return not theirs or (theirs.stage is not Stage.RESERVED and address(target) == ours.other)
+    with reporting(target), target.engine.connect() as connection:
+        return facts.get(connection, ours.arrival) is not None
 
 
 def _require_idle(connection: Connection, now: float) -> None:
@@ -209,6 +211,12 @@ def _reserve(source: Database, target: Database, ledger_id: str | None, ours: Fe
             f"{where} holds a copy of this ledger that was left behind by a move to "
             f"{theirs.other}. Delete that file or drop that schema first, or name another."
         )
+    with reporting(target), target.engine.connect() as connection:
+        if not schema.is_current(connection, target):
+            raise ActionRefused(
+                f"an older release began a move into {where}. Cancel that if it is under way, "
+                "and delete that file or drop that schema, which holds no effect."
+            )
     schema.migrate(source)
     return theirs.target_id
 
@@ -246,16 +254,15 @@ def _fence(source: Database, target: Database, target_id: str) -> Fence:
 
 def _fill(source: Database, target: Database, ours: Fence, progress: Progress) -> int | None:
     """Steps 3 to 5."""
-    ledger_id, total = _identify(source)[0], copying.count(source)
+    total = copying.count(source)
     with reporting(target), ExitStack() as stack:
         with reporting(target, "Another `onceward move` may be writing to it."):
             connection, _ = stack.enter_context(target.writing([f"move to {ours.target_id}"]))
+        if facts.get(connection, ours.arrival) is not None:
+            return None  # Another command did it while this one waited.
         theirs = fence.read(connection)
         if not (theirs and theirs.stage is Stage.RESERVED and theirs.target_id == ours.target_id):
-            latest = _require_unbroken(_identify(source)[1], ours)
-            if latest.stage is Stage.COPYING or facts.ledger_id(connection) != ledger_id:
-                raise ActionRefused(f"{address(target)} has been replaced.")
-            return None  # Another command did it while this one waited.
+            raise ActionRefused(f"{address(target)} has been replaced.")
         fence.suspend(connection, target)
         copying.copy(source, connection, progress("Copying", total))
         try:
@@ -264,6 +271,7 @@ def _fill(source: Database, target: Database, ours: Fence, progress: Progress) -
             _require_unbroken(_identify(source)[1], ours)
             raise
         fence.remove(connection, target)
+        facts.put(connection, target, ours.arrival, address(source))
         _reach(source, ours, Stage.HANDED_OVER)
     return total
 

@@ -56,6 +56,7 @@ class Node:
         self.settings.home.mkdir(mode=0o700, parents=True, exist_ok=True)
         await self.plugin.open_for(self.settings.task_queue)
         async with (
+            self.ledger,  # Closed last, since ending the presence connects again.
             present(self.ledger) as presence,  # It accepts requests even with Temporal down.
             cluster.provided(self.settings.home, self.engine.health) as options,
         ):

@@ -62,7 +62,7 @@ def said(done):
 
 def contents(url):
     found = {name: set(sql(url, f"SELECT * FROM {name}")) for name in Table.metadata.tables}
-    found["onceward_facts"] = {it for it in found["onceward_facts"] if it[0] != "move"}
+    found["onceward_facts"] = {it for it in found["onceward_facts"] if it[0][:4] != "move"}
     return found
 
 

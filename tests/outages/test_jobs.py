@@ -40,7 +40,7 @@ from tests.support.pad import Refund
 from tests.support.service import configuration, fresh
 from tests.support.waiting import eventually
 
-SERVICE_JOBS = {"worker", "intake", "outcomes", "embedded Temporal"}
+SERVICE_JOBS = {"worker", "intake", "outcomes", "embedded Temporal", "presence"}
 PLUGIN_JOBS = {"watermarks", "health report", "schema", "alerts"} | {
     f"q: {job}" for job in ("binding", "second worker", "accepted requests", "passes", "Schedule")
 }
