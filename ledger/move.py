@@ -241,7 +241,7 @@ def _neighbours(source: Database, target: Database, connection: Connection) -> s
 
 def _fence(source: Database, target: Database, target_id: str) -> Fence:
     """Step 2."""
-    hint = "A transaction that has written to the ledger must end before it can be moved."
+    hint = "A move needs the owner of its tables, and no open transaction that has written to them."
     with reporting(source, hint), source.writing(_LOCK) as (connection, now):
         if (found := fence.read(connection)) is None:
             found = Fence(Stage.COPYING, address(target), target_id, now)

@@ -25,12 +25,16 @@ from onceward import LedgerUnavailable, Onceward, OncewardError, accept
 from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
 from onceward.core.errors import ActionRefused, ConfigError, WrongLedger
+from onceward.core.model.callers import Caller
 from onceward.core.model.effects import intent_of
 from onceward.ledger import Ledger, controls, copying, facts, move, presence, schema
-from onceward.ledger.database import SQLite
+from onceward.ledger.codec import Codec
+from onceward.ledger.database import SQLite, copy_sqlite
 from onceward.ledger.tables import Table
+from onceward.local.processes import Child
 from onceward.worker.binding import Binding
 from tests.move.rig import Bank, ask, cancelled, fill, moved, opens, refund, sql
+from tests.support.codec import Reversing
 from tests.support.command import ONCEWARD, ROOT, onceward
 from tests.support.forked import Fork
 from tests.support.pad import Refund
@@ -42,11 +46,11 @@ SECRET = "hunter2hunter2"
 
 
 @pytest.fixture
-def place(request, tmp_path):
+def place(postgres, tmp_path):
     def new(kind):
         if kind == "sqlite":
             return f"sqlite:///{tmp_path}/it's 100%/{uuid.uuid4().hex}.db"
-        return request.getfixturevalue("postgres").new_database()
+        return postgres.new_database()
 
     return new
 
@@ -241,6 +245,85 @@ async def test_a_lost_target_is_given_up_under_a_new_id(
         assert [it.kind for it in await old.read(controls.in_force)] == ["restore"]
         with pytest.raises(WrongLedger, match="switch-ledger"):
             await Binding(old, lambda: client, queue).check()
+
+
+async def test_a_backup_is_not_taken_for_the_target(sqlite_url, place, tmp_path, monkeypatch):
+    await fill(sqlite_url, 1)
+    copy_sqlite(tmp_path / "ledger.db", backup := tmp_path / "backup.db")
+    target, reach = place("sqlite"), move._reach
+
+    def then_stop(*given):
+        reach(*given)
+        raise Stopped
+
+    with monkeypatch.context() as patched, pytest.raises(Stopped):
+        patched.setattr(move, "_reach", then_stop)
+        moved(sqlite_url, target)
+    with pytest.raises(ActionRefused, match="again to finish"):
+        moved(sqlite_url, f"sqlite:///{backup}")
+    assert moved(sqlite_url, target)
+    with pytest.raises(ActionRefused, match="was moved to"):
+        moved(sqlite_url, f"sqlite:///{backup}")
+
+
+async def test_an_encoded_ledger_moves_without_its_codec(sqlite_url, place):
+    async def outcome(url, amount):
+        ledger = Ledger(url, codec=Codec(Reversing(), of_worker=True))
+        engine = Engine(ledger, Routes({Refund: bank}))
+        await engine.open()
+        intent = intent_of(Refund(order_id="1", amount=amount), "acme")
+        result = await engine.perform(intent, Caller(uuid.uuid4().hex))
+        await engine.close()
+        return result.outcome.kind
+
+    bank = Bank()
+    assert await outcome(sqlite_url, "987654.321") == "committed"
+    moved(sqlite_url, target := place("postgresql"))
+    assert contents(target) == contents(sqlite_url)
+    assert "987654.321" not in str(contents(target))
+    assert [await outcome(target, it) for it in ("987654.321", "2")] == ["duplicate", "conflict"]
+    assert bank.paid == ["1"]
+
+
+async def test_a_target_that_an_older_release_began_is_refused(sqlite_url, place):
+    await fill(sqlite_url, 1)
+    with pytest.raises(Stopped):
+        moved(sqlite_url, target := place("sqlite"), during=stop)
+    cancelled(sqlite_url)
+    sql(target, "DROP TRIGGER onceward_moved_onceward_version_update")
+    sql(target, "UPDATE onceward_version SET version_num = '0006'")
+    with pytest.raises(ActionRefused, match="an older release began"):
+        moved(sqlite_url, target)
+    assert await opens(sqlite_url)
+
+
+async def test_an_encoding_that_cant_hold_the_text_is_named(sqlite_url, postgres):
+    name = f"latin_{uuid.uuid4().hex}"
+    postgres.execute(f"CREATE DATABASE {name} TEMPLATE template0 ENCODING LATIN1 LOCALE 'C'")
+    await fill(sqlite_url, 1)
+    with pytest.raises(ActionRefused, match=r"(?s)latin-1.*UTF8.*--cancel"):
+        moved(sqlite_url, postgres.url(name))
+
+
+def test_the_address_keeps_its_servers_and_no_password():
+    given = f"postgresql://ana:{SECRET}@/db?host=127.0.0.1:1&host=127.0.0.1:2&password={SECRET}"
+    with move.connected(given, "") as database:
+        assert (
+            move.address(database) == "postgresql://ana:***@/db?host=127.0.0.1:1&host=127.0.0.1:2"
+        )
+
+
+async def test_an_interrupt_says_how_to_go_on(place, tmp_path):
+    await fill(source := place("postgresql"), 1)
+    command = [*ONCEWARD, "move", "--ledger", source, "--to", place("sqlite")]
+    with psycopg.connect(source) as application:
+        application.execute("INSERT INTO onceward.onceward_inbox VALUES (1, 'late', '')")
+        async with Child(command, tmp_path / "log") as child:
+            await eventually(lambda: sql(source, "SELECT 1 FROM pg_locks WHERE NOT granted"))
+            child.signal(signal.SIGINT)
+            assert await child.exited() == 2
+    assert child.output().startswith("onceward: interrupted")
+    assert await opens(source)
 
 
 async def test_a_target_that_will_not_do_leaves_the_source_untouched(sqlite_url, place, postgres):
