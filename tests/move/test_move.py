@@ -256,9 +256,10 @@ async def test_a_backup_is_not_taken_for_the_target(sqlite_url, place, tmp_path,
         reach(*given)
         raise Stopped
 
-    with monkeypatch.context() as patched, pytest.raises(Stopped):
+    with monkeypatch.context() as patched:
         patched.setattr(move, "_reach", then_stop)
-        moved(sqlite_url, target)
+        with pytest.raises(Stopped):
+            moved(sqlite_url, target)
     with pytest.raises(ActionRefused, match="again to finish"):
         moved(sqlite_url, f"sqlite:///{backup}")
     assert moved(sqlite_url, target)
