@@ -64,7 +64,7 @@ class Pay:
             return "it did not happen"
 
 
-def setup(ledger, base_url):
+def setup(ledger, base_url, **options):
     url = f"{base_url}/c2/payments"
 
     async def find(order: str) -> list[str]:
@@ -73,7 +73,7 @@ def setup(ledger, base_url):
         return [it["id"] for it in reply.json()["data"]]
 
     @activity.defn
-    @once("pay", identity=["order"], scope="bank", probe=find, settle_within="1h")
+    @once("pay", identity=["order"], scope="bank", probe=find, settle_within="1h", **options)
     async def pay(order: str) -> str:
         async with httpx.AsyncClient(verify=False) as http:
             return (await http.post(url, json={"order": order})).raise_for_status().json()["id"]
@@ -195,7 +195,7 @@ async def test_a_workflow_waits_while_only_the_old_ledger_has_a_worker(
     new, queue = f"sqlite:///{tmp_path}/new.db", uuid.uuid4().hex
 
     async def worker_on(ledger):
-        options = setup(ledger, reference.url)
+        options = setup(ledger, reference.url, cutover=None)  # It would hold so early a retry.
         client = await Client.connect(temporal_address, plugins=options.pop("plugins"))
         return Worker(client, task_queue=queue, **options)
 
