@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from onceward.activities import health
     from onceward.activities.routes import Routes
     from onceward.cli import effect_types
-    from onceward.ledger import Ledger, codec, controls, facts, history, move, queues, search
+    from onceward.ledger import Ledger, controls, facts, history, move, queues, search
     from onceward.operations import (
         adoption,
         bulk,
@@ -28,7 +28,8 @@ if TYPE_CHECKING:
     from onceward.service import config, server
     from onceward.service.config.settings import Settings
     from onceward.service.mcp import gateway, scaffold
-    from onceward.service.runtime import cluster, codec_server, doctor, logs, node, tokens
+    from onceward.service.runtime import cluster, doctor, logs, node, tokens
+    from onceward.service.runtime.ledgers import ledger_of
     from onceward.worker import binding, pruning
 else:
     _HOMES = {
@@ -37,7 +38,7 @@ else:
         "onceward.activities": "health",
         "onceward.activities.routes": "Routes",
         "onceward.cli": "effect_types",
-        "onceward.ledger": "Ledger codec controls facts history move queues search",
+        "onceward.ledger": "Ledger controls facts history move queues search",
         "onceward.operations": (
             "adoption bulk export named_tokens results settlement submission views"
         ),
@@ -47,7 +48,8 @@ else:
         "onceward.service": "config server",
         "onceward.service.config.settings": "Settings",
         "onceward.service.mcp": "gateway scaffold",
-        "onceward.service.runtime": "cluster codec_server doctor logs node tokens",
+        "onceward.service.runtime": "cluster doctor logs node tokens",
+        "onceward.service.runtime.ledgers": "ledger_of",
         "onceward.worker": "binding pruning",
     }
 

@@ -134,13 +134,6 @@ def bound(pairs: list[str] | None) -> dict[str, str]:
     return found
 
 
-def ledger_of(settings: "lazy.Settings") -> "lazy.Ledger":
-    if not settings.codec_endpoint:
-        return lazy.Ledger(settings.ledger)
-    converter, _ = lazy.codec_server.converter(settings.codec_endpoint)
-    return lazy.Ledger(settings.ledger, codec=lazy.codec.Codec(converter.payload_codec))
-
-
 def operate(
     ledger: str | None,
     action: Callable[["lazy.Operator"], Awaitable[T]],
@@ -164,7 +157,7 @@ def operate(
         return client
 
     async def main() -> T:
-        async with ledger_of(settings).existing() as opened:
+        async with lazy.ledger_of(settings).existing() as opened:
             return await action(lazy.Operator(opened, temporal, settings.task_queue, routes))
 
     return run(main())

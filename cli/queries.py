@@ -10,7 +10,7 @@ from rich.text import Text
 
 from onceward.cli import lazy
 from onceward.cli.common import Json, app, out, plain, print_json, run, spread
-from onceward.cli.operator import CodecEndpoint, EffectId, Filters, LedgerUrl, ledger_of
+from onceward.cli.operator import CodecEndpoint, EffectId, Filters, LedgerUrl
 from onceward.core.model import timeline
 from onceward.core.model.origins import Origin, origin_of
 from onceward.core.protocol.operator_actions import Verb, legal
@@ -127,7 +127,7 @@ def export_effects(
 
 def _read(ledger: str | None, query: Callable[["lazy.Ledger"], Awaitable[T]]) -> T:
     async def main() -> T:
-        async with ledger_of(lazy.Settings.from_environment(ledger)).existing() as opened:
+        async with lazy.ledger_of(lazy.Settings.from_environment(ledger)).existing() as opened:
             return await query(opened)
 
     return run(main(), temporal=False)

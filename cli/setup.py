@@ -12,7 +12,7 @@ from rich.text import Text
 
 from onceward.cli import lazy
 from onceward.cli.common import DEFAULT_CONFIG, ConfigFile, Json, app, err, out, plain, run, show
-from onceward.cli.operator import WHY, DecisionOptions, Host, LedgerUrl, Port
+from onceward.cli.operator import WHY, CodecEndpoint, DecisionOptions, Host, LedgerUrl, Port
 from onceward.core.errors import ConfigError
 from onceward.core.model.effects import payload_of
 from onceward.core.values import parse_object
@@ -168,6 +168,7 @@ def doctor(
         bool, typer.Option("--all", help="Compare every effect, not the newest 10,000.")
     ] = False,
     json: Json = False,
+    codec_endpoint: CodecEndpoint = None,
 ) -> None:
     """Check the configuration, the ledger, Temporal and the workers."""
 

@@ -197,7 +197,10 @@ class Batch:
     def _transaction(self, effect: _Effect, write: Write) -> Transaction:
         read_set, salt = write.read_set, write.read_set.salt
         if salt is None:
-            salt = self.shared.salts.get(read_set.effect_type(effect.record), write.memo.salt or "")
+            effect_type, fetched = read_set.effect_type(effect.record), write.memo.salt
+            salt = self.shared.salt(effect_type) if effect_type else fetched or ""
+            if salt is None and fetched == "":  # No worker declares the type, so it can have none.
+                salt = ""
         bodies = {} if read_set.without_codec else effect.bodies
         encoded = [digest for digest, body in bodies.items() if not is_lost(body, self._now)]
         shared = self.shared.shared
@@ -233,7 +236,9 @@ class Batch:
             ):
                 raise SendsHeld(self._why_held)
             if tx.payloads and not effect_type and write.read_set.salt is write.memo.salt is None:
-                raise Needed(salt_of=effect.record.subject.effect_type)  # Only now is that known.
+                named = effect.record.subject.effect_type  # Only now is its type known.
+                if self.shared.salt(named) != "":
+                    raise Needed(salt_of=named)
             effect.new_bodies |= self._bodies(effect, write, tx)
         except Exception as error:
             stored = rows.records(self._connection, [effect.row] if effect.row else [])

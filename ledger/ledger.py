@@ -55,6 +55,7 @@ class Ledger:
         self, database: str | Database, schema: str | None = None, codec: Codec | None = None
     ) -> None:
         self.codec = codec or Codec()
+        self._declared: dict[str, EffectType] = {}
         self.database = (
             database if isinstance(database, Database) else database_at(str(database), schema)
         )
@@ -78,6 +79,7 @@ class Ledger:
 
     async def register(self, types: Sequence[EffectType]) -> None:
         await self.run(schema.register, types)
+        self._declared |= {it.name: it for it in types}
         memo = Memo()
         await self._supplied(partial(self.run, recount.register, types, self.codec, memo), memo)
 
@@ -140,7 +142,11 @@ class Ledger:
         """Empty unless a codec covers the type. A worker's does from now on, or any to `cover`."""
         stored = await self.read(salts.read, effect_type)
         if stored is None and (self.codec.of_worker or (cover and self.codec.present)):
-            made = await self.codec.encode_checked(salts.new())
+            # A restore may have forgotten both the salt and its type.
+            made, _ = self.codec.salts.get(effect_type, ("", ""))
+            made = made or await self.codec.encode_checked(salts.new())
+            if declared := self._declared.get(effect_type):
+                await self.run(schema.register, [declared])
             stored = await self.run(salts.store, effect_type, made, None)
         return await salts.decode(self.codec, effect_type, stored) if stored else ""
 

@@ -16,9 +16,9 @@ from onceward.core.errors import ConfigError, InvalidEffect, WrongLedger
 from onceward.core.model.effects import Intent
 from onceward.core.model.identity import CASELESS
 from onceward.core.model.record import Record
-from onceward.ledger import fence, rows, salts
+from onceward.ledger import fence, rows
 from onceward.ledger.database import Database, schema_seen
-from onceward.ledger.tables import EffectRow, FactRow, OutboxRow, TypeRow
+from onceward.ledger.tables import EffectRow, OutboxRow, TypeRow
 
 AppTransaction: TypeAlias = Connection | Session
 
@@ -50,7 +50,7 @@ def bound(given: AppTransaction, intent: Intent, schema: str | None) -> Record |
 def salt(given: AppTransaction, effect_type: str, schema: str | None) -> str | None:
     """As it is stored."""
     connection, options = _reach(given, schema)
-    query = select(col(FactRow.value)).where(col(FactRow.name) == salts.PREFIX + effect_type)
+    query = select(col(TypeRow.salt)).where(col(TypeRow.name) == effect_type)
     return connection.execute(query, execution_options=options).scalar()
 
 

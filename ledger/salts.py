@@ -8,13 +8,12 @@ nothing for it, so nothing gets in without the codec.
 import json
 import secrets
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, select, update
+from sqlmodel import col
 
-from onceward.ledger import facts
 from onceward.ledger.codec import Codec, is_encoded
 from onceward.ledger.database import Database
-
-PREFIX = "salt of "
+from onceward.ledger.tables import TypeRow
 
 
 def known(codec: Codec, effect_type: str, stored: str | None) -> str | None:
@@ -36,13 +35,14 @@ def new() -> str:
 
 
 def read(connection: Connection, effect_type: str) -> str | None:
-    return facts.get(connection, PREFIX + effect_type)
+    return connection.scalar(select(col(TypeRow.salt)).where(col(TypeRow.name) == effect_type))
 
 
-def store(database: Database, effect_type: str, body: str, replacing: str | None) -> str:
-    """The one that stands. An encoded one never gives way to a plain one."""
-    with database.writing([f"fact:{PREFIX}{effect_type}"]) as (connection, _):
+def store(database: Database, effect_type: str, body: str, replacing: str | None) -> str | None:
+    """The one that stands, if the type is declared. An encoded one never gives way to a plain."""
+    with database.writing(["types"]) as (connection, _):
         held = read(connection, effect_type)
-        if held and (held != replacing or not is_encoded(body)):
-            return held
-        return facts.put(connection, database, PREFIX + effect_type, body)
+        if held is None or (held == replacing and is_encoded(body)):
+            same = col(TypeRow.name) == effect_type
+            connection.execute(update(TypeRow).where(same).values(salt=body))
+        return read(connection, effect_type)

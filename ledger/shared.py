@@ -1,7 +1,7 @@
 """What effects share: controls, limits, breakers, watermarks and the destinations' object ids."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
@@ -42,10 +42,11 @@ _RECENT = text(
     "SELECT count(*), min(at) FROM onceward_sends WHERE effect_type = :type AND at > :start"
 )
 # The schema's version comes along, so that checking it in every commit costs no statement.
-_SCHEMA = "schema"
+_SCHEMA, _SALT = "schema", "salt of "
 _FACTS = f"""
     SELECT name, value FROM onceward_facts WHERE name {{wanted}}
     UNION ALL SELECT '{_SCHEMA}', version_num FROM onceward_version
+    UNION ALL SELECT '{_SALT}' || name, salt FROM onceward_types WHERE salt IS NOT NULL
 """
 _KEYS = "SELECT value FROM onceward_keys WHERE value {wanted}"
 SELF_DECLARED = Signature(
@@ -144,16 +145,12 @@ class Shared:
         ]
         aliases = {name for intent in opening for name in renames.alias_facts(intent)}
         names = [fence.FACT, *places, *aliases, *(definitions.PREFIX + it for it in types)]
-        names += [salts.PREFIX + it for it in types]
         held = self._facts([*names, FLOOR, *(name for name in known if name.startswith(PREFIX))])
         schema.refuse_newer(held.get(_SCHEMA), database)
         # A change that writes nothing meets no trigger, and would answer from stale rows.
         fence.refuse(held.get(fence.FACT))
-        self.salts = {
-            it: salts.known(self._codec, it, held.get(salts.PREFIX + it)) for it in types if it
-        }
-        """By type. None for one that must first be made, or decoded."""
-        asked = [*_asked(work, self.salts)]
+        self._held = held
+        asked = [*_asked(work, self.salt)]
         self._alike = lookalikes.Lookalikes(opening, held)
         in_force = controls.bearing(connection, database, self._names)
         found = {name: float(at) for name, at in held.items() if name.startswith(PREFIX)}
@@ -219,6 +216,10 @@ class Shared:
             self._claimants,
             self._alike.read(database, connection),
         )
+
+    def salt(self, effect_type: str) -> str | None:
+        """None if it must first be made, or decoded."""
+        return salts.known(self._codec, effect_type, self._held.get(_SALT + effect_type))
 
     def _facts(self, names: list[str]) -> dict[str, str]:
         return dict(self._database.select(self._connection, _FACTS, names))
@@ -286,11 +287,11 @@ class Shared:
             )
 
 
-def _asked(work: Sequence[Work], known: Mapping[str, str | None]) -> Iterator[spending.Asked]:
+def _asked(work: Sequence[Work], salt_of: Callable[[str], str | None]) -> Iterator[spending.Asked]:
     for record, read_set, payload in work:
         subject = read_set.intent.subject if read_set.intent else record.subject
         payload = payload or (read_set.intent.payload if read_set.intent else None)
-        if read_set.route and payload and (salt := known.get(subject.effect_type)) is not None:
+        if read_set.route and payload and (salt := salt_of(subject.effect_type)) is not None:
             yield read_set.route.effect_type, subject, payload, salt
 
 

@@ -199,6 +199,8 @@ class TypeRow(Table, table=True):
 
     name: str = Field(sa_type=Text, primary_key=True)
     identity: str = Field(sa_type=Text)
+    salt: str | None = Field(None, sa_type=Text)
+    """As its codec encodes it. It is here, where an application that calls `accept` may read."""
 
 
 class JobRow(Table, table=True):

@@ -10,7 +10,7 @@ from temporalio.service import RPCError
 
 from onceward.activities.routes import Routes
 from onceward.activities.sight_checker import SightChecker
-from onceward.core.errors import LedgerUnavailable, OncewardError, WrongLedger
+from onceward.core.errors import CodecFailed, LedgerUnavailable, OncewardError, WrongLedger
 from onceward.core.messages import system_queue
 from onceward.core.model.breakers import advice
 from onceward.core.model.declaration import spell
@@ -31,6 +31,7 @@ from onceward.ledger import (
 from onceward.service.config import Config, load
 from onceward.service.config.settings import Settings
 from onceward.service.runtime import cluster
+from onceward.service.runtime.ledgers import ledger_of
 from onceward.verification import Grade, Observation, observed
 from onceward.worker.binding import Binding
 from onceward.worker.restores import RestoreDetector
@@ -57,7 +58,7 @@ async def examine(
     async with AsyncExitStack() as stack:
         ledger = None
         try:
-            opened = await stack.enter_async_context(Ledger(settings.ledger).existing())
+            opened = await stack.enter_async_context(ledger_of(settings).existing())
             async for observation in _ledger(opened, config, sample):
                 yield observation
             ledger = opened
@@ -110,8 +111,12 @@ async def _sight_checker(ledger: Ledger, routes: Routes) -> AsyncIterator[Observ
         declared = destination.declaration
         if declared.probes and declared.sight_check:
             for account in declared.accounts or [""]:
-                sight = await checker.check(name, account, now, now)
-                yield _probe_check(f"probe {name} {account}".strip(), sight)
+                check = f"probe {name} {account}".strip()
+                try:
+                    yield _probe_check(check, await checker.check(name, account, now, now))
+                except CodecFailed as error:
+                    grade = Grade.FAILED if ledger.codec.present else Grade.NOTE
+                    yield Observation(check, grade, f"unchecked: {error}")
         await destination.close()
 
 

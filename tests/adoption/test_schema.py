@@ -95,6 +95,26 @@ async def test_a_role_that_may_not_create_it_is_told_the_cure(url, database):
         assert schemas(database) == ["onceward"]
 
 
+async def test_an_application_needs_only_the_grants_that_the_manual_names(url):
+    role = url.rpartition("/")[2]
+    async with Ledger(url) as ledger:
+        await ledger.register([type_of(Charge)])
+        grants = [
+            "USAGE ON SCHEMA onceward",
+            "SELECT ON onceward.onceward_types, onceward.onceward_effects",
+            "SELECT, INSERT ON onceward.onceward_inbox",
+            "USAGE ON ALL SEQUENCES IN SCHEMA onceward",
+        ]
+        execute(
+            url, f"CREATE ROLE {role} LOGIN;" + "".join(f"GRANT {it} TO {role};" for it in grants)
+        )
+        application = engine_for(url.replace("test@", f"{role}@"))
+        with application.begin() as connection:
+            accept(connection, Charge(order_id="1"), scope="acme")
+        application.dispose()
+        assert await ledger.read(outbox.count) == 1
+
+
 async def test_a_commit_takes_no_more_statements_in_a_schema(postgres, monkeypatch):
     sent, original = [], psycopg.Cursor.execute
 

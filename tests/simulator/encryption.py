@@ -50,8 +50,7 @@ class Encryption:
     def supply(self, needed, memo):
         """For the operator, whose codec server never fails."""
         ledger = self.world.ledger
-        memo.salt = memo.salt or ""
-        if needed.salt_of and self.deployed:
+        if needed.salt_of:
             stored = salts.store(ledger.database, needed.salt_of, encoded(salts.new()), None)
             memo.salt = json.loads(plain(stored))
             ledger.codec.salts[needed.salt_of] = (stored, memo.salt)

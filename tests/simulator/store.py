@@ -21,7 +21,7 @@ from onceward.core.protocol.next_actions import Claim
 from onceward.ledger import Ledger, pruning, rows, schema, tombstones
 from onceward.ledger.database import SQLite
 from tests.simulator.plan import CHAOS
-from tests.simulator.program import payment
+from tests.simulator.program import Beacon, payment
 
 EPOCH = 1_800_000_000.0
 
@@ -45,7 +45,7 @@ class Store(SQLite):
         schema.migrate(self)
         self.connection = self.engine.connect()
         self.engine.connect = partial(nullcontext, self.connection)
-        schema.register(self, [type_of(payment())])
+        schema.register(self, [type_of(payment()), type_of(Beacon)])
         self.empty = self.backup()
 
     @contextmanager

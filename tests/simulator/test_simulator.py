@@ -153,6 +153,10 @@ def test_nothing_is_sent_for_a_workflow_that_was_denied(seed):
     assert World(seed).run().violations == []
 
 
+def test_a_salt_that_a_restore_forgot_makes_no_conflict():
+    assert World(5674).run().violations == []
+
+
 def test_a_workflow_whose_result_died_with_its_worker_before_it_was_encoded_ends():
     assert World(11301).run().violations == []
 

@@ -1,8 +1,11 @@
-"""No table changes. A payload may be encoded, and a hash salted, which older code would misread."""
+"""A type that a payload codec covers has a salt, and its payloads may be encoded."""
+
+import sqlalchemy as sa
+from alembic import op
 
 revision = "0007"
 down_revision = "0006"
 
 
 def upgrade() -> None:
-    pass
+    op.add_column("onceward_types", sa.Column("salt", sa.Text))
