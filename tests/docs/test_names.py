@@ -85,7 +85,8 @@ def test_a_removed_command_or_flag_is_noticed(cli):
     assert {"doctor", "unblock", "worker --metrics-port 9464"} <= set(missing_commands(cli))
 
 
-def test_every_command_line_parses(cli):
+def test_every_command_line_parses(cli, monkeypatch):
+    monkeypatch.setenv("TEMPORAL_CODEC_ENDPOINT", "")  # Parsing its option sets it.
     script = "".join(code for page in PAGES for code in blocks(page, "sh", "console"))
     script = script.replace("\\\n", "")
     lines = re.findall(r"(?:^|\$ |\$\(|service )onceward ([^\n#&>)]*)", script, re.MULTILINE)

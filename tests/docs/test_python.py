@@ -26,6 +26,7 @@ PUBLIC = "from onceward import *; from onceward.agents import *"
 NOT_SUPPLIED = {
     *("arguments", "call", "context", "database", "find_refunds", "ledger_url", "on_event"),
     *("CardClosed", "FunctionTool", "order_id", "plugin", "text", "tool", "ToolContext", "web"),
+    "codec",
 }
 # What it leaves to its reader, but uses only in a function that no block calls.
 NOT_CALLED = {"Parcel", "provider", "SANDBOX_URL", "Transfer"}

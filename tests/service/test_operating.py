@@ -172,6 +172,7 @@ async def test_probe_now(service, order):
 
 
 async def test_after_a_restore_a_first_send_needs_a_probe_or_a_release(service, order):
+    assert (await service.post("bounded", f"{order}-witness")).status_code == 201
     await service.cli("declare-restore", "--reason", "failover")
     try:
         blind = await service.accepted("blind", f"{order}-blind")
