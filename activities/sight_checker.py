@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import defaultdict
+from contextlib import suppress
 from itertools import product
 
 from onceward.activities import calls
@@ -10,8 +11,9 @@ from onceward.core.errors import CodecFailed
 from onceward.core.model.answers import Absent, Present
 from onceward.core.protocol import sight_checks
 from onceward.core.protocol.sight_checks import SightCheck
+from onceward.core.rules import rule
 from onceward.destinations.base import Outbound
-from onceward.ledger import Ledger, codec, witnesses
+from onceward.ledger import Ledger, witnesses
 from onceward.ledger.history import History
 from onceward.ledger.witnesses import Sample
 
@@ -52,21 +54,14 @@ class SightChecker:
         own = await at([witnesses.place(name, account)])
         return own or await at(await read(witnesses.regrouped, name, belongs))
 
-    async def _readable(self, found: list[History]) -> list[History]:
-        """An old one may be under a key that has been retired."""
-        readable, failure = list[History](), CodecFailed(codec.MISSING)
-        for each in found:
-            try:
-                readable += [it for it in await self._ledger.decoded([each]) if not it.encoded]
-            except CodecFailed as error:
-                failure = error
-        if found and not readable:
-            raise failure
-        return readable
+    async def _decoded(self, found: History) -> History:
+        with suppress(CodecFailed):  # An old one may be under a key that has been retired.
+            [found] = await self._ledger.decoded([found])
+        return found
 
     async def _check(self, name: str, account: str, now: float) -> SightCheck:
         destination, clock = self._routes.destinations[name], asyncio.get_running_loop().time
-        found = await self._readable(await self._witnesses(name, account, now))
+        found = [await self._decoded(it) for it in await self._witnesses(name, account, now)]
         known = {
             it.record.effect_id: (
                 Sample(
@@ -74,9 +69,11 @@ class SightChecker:
                 )
             )
             for it in found
-            if (sends := it.record.witness) and (bound := it.record.binding)
+            if (sends := it.record.witness)
+            and (bound := it.record.binding)
+            and bound.digest in it.payloads
         }
-        times = [it.sent_at for it in known.values()]
+        times = _sent_at(found)
         # A sample is often deleted by hand, so missing it is no sign of blindness.
         sample = await self._ledger.read(witnesses.sample, witnesses.place(name, account))
         declared, overdue = destination.declaration, False
@@ -95,3 +92,9 @@ class SightChecker:
                 answered = True
                 overdue |= each is not sample and each.sent_at + shown_within <= now
         return SightCheck(now, max(times, default=None), None, answered, overdue)
+
+
+@rule("a witness that can't be decoded counts as missed")
+def _sent_at(found: list[History]) -> list[float]:
+    """Left out, it would let an older one vouch for an index that has frozen since."""
+    return [sends.first_at for it in found if (sends := it.record.witness)]

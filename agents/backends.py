@@ -81,7 +81,7 @@ class TemporalBackend:
         options = _with_defaults(self.options, request)
         request_id = self.request_id or uuid.uuid4().hex
         effect = (request.effect_type, request.scope, values.encode_fields(request.fields))
-        workflow_id = f"onceward-tool-{values.digest(ascii([request_id, *effect]))[:32]}"
+        workflow_id = f"onceward-tool-{id_for(self.client, request_id, *effect)}"
         message = Request(*effect, caller_for(options, request_id, workflow_id))
         handle = await remote.start(self.client, message, {**options, "wait": None})
         wait = options.get("wait")
@@ -115,3 +115,10 @@ class WorkflowBackend:
 
 def _with_defaults(options: Options, request: ToolRequest) -> Options:
     return {"rationale": request.rationale, "until_parked": True, **options}
+
+
+def id_for(client: Client, *call: object) -> str:
+    """The same for the same call, unless a codec hides fields that their hash would give away."""
+    if client.data_converter.payload_codec:
+        return uuid.uuid4().hex
+    return values.digest(ascii([*call]))[:32]

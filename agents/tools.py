@@ -19,6 +19,7 @@ from onceward.agents.backends import (
     TemporalBackend,
     ToolRequest,
     WorkflowBackend,
+    id_for,
 )
 from onceward.agents.results import ToolResult
 from onceward.client import AsyncOncewardClient, OncewardClient, RequestOptions, ServiceError
@@ -96,7 +97,7 @@ class Tool(ABC):
         options["task_queue"] = options.get("task_queue") or info.task_queue
         # The same on a retry of the activity, which is then told `done` as the first would be.
         call = [info.workflow_run_id, info.activity_id, options.get("call_id"), arguments]
-        request_id = values.digest(ascii([self.name, *call]))[:32]
+        request_id = id_for(activity.client(), self.name, *call)
         return await self.run(TemporalBackend(activity.client(), options, request_id), arguments)
 
     async def run(self, backend: Backend, arguments: Arguments) -> ToolResult:

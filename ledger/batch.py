@@ -180,7 +180,7 @@ class Batch:
             effect.row[0]: effect
             for write in self._writes
             if (effect := self._effects[write.effect_id]).row
-            and (write.read_set.fields or effect.record.proof or write.read_set.salt)
+            and (write.read_set.fields or effect.record.proof or self._codec.present)
         }
         if wanted:
             query = "SELECT effect, digest, body FROM onceward_payloads WHERE effect {wanted}"
@@ -215,7 +215,7 @@ class Batch:
             and is_late(effect.new_bodies.get(digest, LATE))
             and (tx.entries or digest in effect.bodies)
         }
-        if not (new and self._codec.present and tx.salt):
+        if not (new and (self._codec.of_worker or (self._codec.present and tx.salt))):
             return new
         encoded = write.memo.encoded
         lacking = [text for text in new.values() if text not in encoded]

@@ -84,6 +84,8 @@ class Codec:
         self.present = codec is not None
         self.of_worker = of_worker and self.present
         """A worker's begins to cover a type. A command's must not, or workers couldn't read it."""
+        self.passes_on = False
+        """It left a new salt plain, as one does that only decodes, or only compresses."""
         self.salts: dict[str, tuple[str, str]] = {}
         """By type: as it was last seen stored, and decoded."""
 

@@ -21,7 +21,7 @@ from onceward.core.protocol.transaction import Transaction
 from onceward.core.values import printable
 from onceward.ledger import facts, fence, history, recount, salts, schema
 from onceward.ledger.batch import Batch, Linked, Write
-from onceward.ledger.codec import Codec, Memo, Needed, each, is_late
+from onceward.ledger.codec import Codec, Memo, Needed, each, is_encoded, is_late
 from onceward.ledger.database import Database, database_at
 from onceward.ledger.shared import ReadSet
 from onceward.ledger.watermarks import KnownWatermarks
@@ -145,6 +145,7 @@ class Ledger:
             # A restore may have forgotten both the salt and its type.
             made, _ = self.codec.salts.get(effect_type, ("", ""))
             made = made or await self.codec.encode_checked(salts.new())
+            self.codec.passes_on = not is_encoded(made)
             if declared := self._declared.get(effect_type):
                 await self.run(schema.register, [declared])
             stored = await self.run(salts.store, effect_type, made, None)

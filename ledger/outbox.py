@@ -7,7 +7,7 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
-from sqlalchemy import Connection, delete, func, insert, inspect, select
+from sqlalchemy import Connection, delete, func, insert, inspect, select, text
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session, scoped_session
 from sqlmodel import col
@@ -21,37 +21,38 @@ from onceward.ledger.database import Database, schema_seen
 from onceward.ledger.tables import EffectRow, OutboxRow, TypeRow
 
 AppTransaction: TypeAlias = Connection | Session
+_NO_LEDGER = "this database has no ledger of this release; start a worker on it, or name its schema"
 
 
 def schema_of(given: AppTransaction, named: str | None) -> str | None:
     return schema_seen(_reach(given, None)[0], named)
 
 
-def bound(given: AppTransaction, intent: Intent, schema: str | None) -> Record | None:
-    """The effect's record, if it has one of this format. Refuses what no worker would take."""
+def bound(
+    given: AppTransaction, intent: Intent, schema: str | None
+) -> tuple[Record | None, str | None]:
+    """The effect's record, if it has one of this format, and its type's salt as that is stored.
+
+    Refuses what no worker would take.
+    """
     connection, options = _reach(given, schema)
     if not inspect(connection).has_table("onceward_inbox", options["schema_translate_map"][None]):
-        raise ConfigError(
-            "this database has no ledger of this release; start a worker on it, or name its schema"
-        )
+        raise ConfigError(_NO_LEDGER)
     subject = intent.subject
-    query = select(col(TypeRow.identity)).where(col(TypeRow.name) == subject.effect_type)
-    identity = connection.execute(query, execution_options=options).scalar()
-    if identity is None or sorted(subject.identity) != [
-        it.removesuffix(CASELESS) for it in json.loads(identity)
+    # Every column, since naming one that an older ledger lacks would abort the transaction.
+    row = select(text("*")).select_from(TypeRow).where(col(TypeRow.name) == subject.effect_type)
+    declared = connection.execute(row, execution_options=options).mappings().first()
+    if declared is None or sorted(subject.identity) != [
+        it.removesuffix(CASELESS) for it in json.loads(declared["identity"])
     ]:
         raise InvalidEffect(
             "type", f"no worker has declared {subject.effect_type} with this identity"
         )
+    if "salt" not in declared:
+        raise ConfigError(_NO_LEDGER)
     query = select(col(EffectRow.record)).where(col(EffectRow.effect_id) == subject.effect_id)
-    return rows.current(connection.execute(query, execution_options=options).scalar() or "{}")
-
-
-def salt(given: AppTransaction, effect_type: str, schema: str | None) -> str | None:
-    """As it is stored."""
-    connection, options = _reach(given, schema)
-    query = select(col(TypeRow.salt)).where(col(TypeRow.name) == effect_type)
-    return connection.execute(query, execution_options=options).scalar()
+    stored = connection.execute(query, execution_options=options).scalar()
+    return rows.current(stored or "{}"), declared["salt"]
 
 
 def put(given: AppTransaction, effect_type: str, request: str, schema: str | None) -> None:

@@ -19,7 +19,7 @@ from onceward.ledger.tables import TypeRow
 def known(codec: Codec, effect_type: str, stored: str | None) -> str | None:
     """Empty if the type has none. None if it must first be made, or decoded."""
     if stored is None:
-        return None if codec.of_worker else ""
+        return None if codec.of_worker and not codec.passes_on else ""
     body, salt = codec.salts.get(effect_type, ("", ""))
     return salt if body == stored else None
 
@@ -39,10 +39,9 @@ def read(connection: Connection, effect_type: str) -> str | None:
 
 
 def store(database: Database, effect_type: str, body: str, replacing: str | None) -> str | None:
-    """The one that stands, if the type is declared. An encoded one never gives way to a plain."""
+    """The one that stands, if the type is declared. A plain one would be no secret."""
     with database.writing(["types"]) as (connection, _):
-        held = read(connection, effect_type)
-        if held is None or (held == replacing and is_encoded(body)):
+        if is_encoded(body) and read(connection, effect_type) in (None, replacing):
             same = col(TypeRow.name) == effect_type
             connection.execute(update(TypeRow).where(same).values(salt=body))
         return read(connection, effect_type)

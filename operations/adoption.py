@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from onceward import Effect
+from onceward.activities import object_ids
 from onceward.core.model.callers import Signature
 from onceward.core.model.effects import Route, type_of
 from onceward.core.protocol.adoption import Adoption, adopt
@@ -48,7 +49,9 @@ async def run(
     async def judge(row: EffectRow) -> tuple[Adoption, str]:
         if row.doubt:
             return Adoption.DIFFERS, row.doubt
-        object_id = row.destination_id
+        if (object_id := row.destination_id) and salt:
+            stored = await object_ids.as_stored(ledger, route.destination, [object_id])
+            object_id = stored.get(object_id, object_id)
         change = partial(adopt, route=route, intent=row.intent, found_as=object_id, by=by)
         read_set = ReadSet.of_objects(route.destination, [object_id], fields=False, salt=salt)
         verdict, message = await ledger.apply(row.intent.subject.effect_id, change, read_set)

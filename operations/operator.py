@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from temporalio.client import Client
 from temporalio.service import RPCError
 
+from onceward.activities import object_ids
 from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
 from onceward.core import values
@@ -176,6 +177,8 @@ class Operator:
             )
         if (found_as := given.get("destination_id")) is not None:
             found_as = clean_name("destination_id", found_as)
+            stored = await object_ids.as_stored(self.ledger, record.destination, [found_as])
+            found_as = stored.get(found_as, found_as)
         if verb is Verb.COMPENSATE:
             # The remedy comes first: a crash then leaves the finding open, never falsely closed.
             operator_actions.check(record, verb, version)

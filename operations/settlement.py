@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from onceward.activities import object_ids
 from onceward.core.errors import ActionRefused, InvalidEffect
 from onceward.core.model.callers import Signature
-from onceward.core.model.identity import SALTED
 from onceward.core.model.record import Record
 from onceward.core.model.states import IN_DOUBT, State
 from onceward.core.protocol import objects
@@ -87,6 +87,11 @@ async def _plan(
     used = await ledger.read(search.count, search.Filter(destination=destination), 1)
     if not (used and destination.strip()):
         raise InvalidEffect("destination", f"the ledger has no effect for {destination!r}")
+    if stored := await object_ids.as_stored(ledger, destination, _ids(rows)):
+        rows = [
+            replace(it, destination_id=stored.get(it.destination_id or "", it.destination_id))
+            for it in rows
+        ]
     known_by_id = await ledger.read(search.claimants, destination, _ids(rows))
     matches = await matching.match(ledger, destination, rows, known_by_id)
     ours = {row.line: row for match in matches.values() for row in match.rows}
@@ -205,7 +210,7 @@ def _compare(
         why = "it exists under another of its references, which the ledger has not seen arrive"
         report.differing.append(_item(record, unexpected, why))
 
-    known_ids = {it for it in record.object_ids if not it.startswith(SALTED)}
+    known_ids = set(record.object_ids)
     if not current:
         report.agreed += bool(rows) and not (unexpected or doubled)
     elif clash := _clash(record, current, claimants):

@@ -1,10 +1,12 @@
 """Asking for an effect in the transaction that makes it necessary."""
 
 import asyncio
+import os
+import threading
 import uuid
 from collections.abc import Awaitable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Protocol, Unpack, overload
 
 import msgspec
@@ -18,7 +20,7 @@ from onceward.core.model.effects import Effect, Intent, intent_of
 from onceward.core.model.record import Record
 from onceward.core.protocol.admit import differing
 from onceward.ledger import outbox, salts
-from onceward.ledger.codec import Codec, is_encoded
+from onceward.ledger.codec import Codec
 from onceward.workflows.errors import EffectConflict
 
 
@@ -52,22 +54,29 @@ def accept(connection: Any, effect: Effect, *, scope: str, **options: Unpack[_Op
         raise InvalidEffect("effect", f"must be an Effect, not {type(effect).__name__}")
     intent, caller = intent_of(effect, scope), caller_of(uuid.uuid4().hex, options)
     request = Request(intent.subject.effect_type, intent.subject.scope, intent.payload, caller)
-    asked = _Asked(intent, request, options.get("schema"), options.get("client"))
+    client = options.get("client")
+    codec = Codec.of_client(client.data_converter, client.namespace) if client else Codec()
+    asked = _Asked(intent, request, options.get("schema"), codec)
     if hasattr(connection, "run_sync"):
         return _accept(connection, asked)
     record, salt = asked.read(connection)
-    if salt is None:
+    if salt is None and not asked.codec.present:
         return asked.write(connection, record, "", asked.text)
-    with ThreadPoolExecutor(1) as thread:  # This one may have a running loop.
-        return asked.write(
-            connection, record, *thread.submit(asyncio.run, asked.encode(salt)).result()
-        )
+    encoded = asyncio.run_coroutine_threadsafe(asked.encode(salt), _codec_loop(os.getpid()))
+    return asked.write(connection, record, *encoded.result())
+
+
+@cache
+def _codec_loop(_process: int) -> asyncio.AbstractEventLoop:
+    """One for all calls, since a codec may keep connections. A fork has lost its thread."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="onceward-codec", daemon=True).start()
+    return loop
 
 
 async def _accept(connection: _Async, asked: "_Asked") -> str:
     record, salt = await connection.run_sync(asked.read)
-    encoded = ("", asked.text) if salt is None else await asked.encode(salt)
-    effect_id: str = await connection.run_sync(asked.write, record, *encoded)
+    effect_id: str = await connection.run_sync(asked.write, record, *await asked.encode(salt))
     return effect_id
 
 
@@ -76,7 +85,7 @@ class _Asked:
     intent: Intent
     request: Request
     schema: str | None
-    client: Client | None
+    codec: Codec
 
     @property
     def text(self) -> str:
@@ -85,19 +94,18 @@ class _Asked:
     def read(self, connection: outbox.AppTransaction) -> tuple[Record | None, str | None]:
         """The effect's record, and its type's salt as that is stored."""
         self.schema = outbox.schema_of(connection, self.schema)
-        record = outbox.bound(connection, self.intent, self.schema)
-        return record, outbox.salt(connection, self.request.effect_type, self.schema)
+        return outbox.bound(connection, self.intent, self.schema)
 
-    async def encode(self, stored_salt: str) -> tuple[str, str]:
+    async def encode(self, stored_salt: str | None) -> tuple[str, str]:
         """The salt, and the request as the codec encodes it."""
-        client, effect_type = self.client, self.request.effect_type
-        codec = Codec.of_client(client.data_converter, client.namespace) if client else Codec()
-        if is_encoded(stored_salt) and not codec.present:
+        codec, effect_type = self.codec, self.request.effect_type
+        if stored_salt and not codec.present:
             raise ConfigError(
                 f"a payload codec covers {effect_type}, so accept needs client=, a Temporal client "
                 "that has that codec"
             )
-        return await salts.decode(codec, effect_type, stored_salt), await codec.encode(self.text)
+        salt = await salts.decode(codec, effect_type, stored_salt) if stored_salt else ""
+        return salt, await codec.encode(self.text)
 
     def write(
         self, connection: outbox.AppTransaction, record: Record | None, salt: str, body: str

@@ -46,8 +46,10 @@ class Encoder:
     async def _renew(self, effect_type: str) -> bool:
         """Put the salt under the current key. False if the codec leaves it plain."""
         ledger = self._ledger
+        if not (salt := await ledger.salt(effect_type)):
+            return False
         stored = await ledger.read(salts.read, effect_type)
-        body = await ledger.codec.encode_checked(json.dumps(await ledger.salt(effect_type)))
+        body = await ledger.codec.encode_checked(json.dumps(salt))
         await ledger.run(salts.store, effect_type, body, stored)
         return codec.is_encoded(body)
 

@@ -12,11 +12,11 @@ from temporalio.client import Client
 from onceward.activities.engine import Engine
 from onceward.activities.waiting import LONGEST_WAIT, heartbeating
 from onceward.core import messages
-from onceward.core.errors import LedgerUnavailable
+from onceward.core.errors import CodecFailed, LedgerUnavailable
 from onceward.core.model.callers import Signature
 from onceward.core.model.record import Record
 from onceward.core.rules import rule
-from onceward.ledger import due_work, job_runs, spending, waiters
+from onceward.ledger import ReadSet, due_work, job_runs, spending, waiters
 from onceward.worker import pruning, workflow_calls
 from onceward.worker.dispatcher import Dispatcher
 from onceward.worker.schedule import BACKSTOP
@@ -132,13 +132,15 @@ class Reconciler:
     async def _visit(self, record: Record) -> Exception | None:
         try:
             await self._engine.observe(record.effect_id, record.subject.effect_type, record.version)
-        except LedgerUnavailable:
-            raise
         except Exception as error:
+            if isinstance(error, LedgerUnavailable) and not isinstance(error, CodecFailed):
+                raise
             # It would otherwise come first in every pass, and keep the others waiting.
             log.exception("visit failed", extra={"effect_id": record.effect_id})
             await self._ledger.apply(
-                record.effect_id, lambda tx: setattr(tx, "visit_at", tx.now + LONGEST_WAIT)
+                record.effect_id,
+                lambda tx: setattr(tx, "visit_at", tx.now + LONGEST_WAIT),
+                ReadSet(fields=False, salt="", without_codec=True),
             )
             return error
         return None

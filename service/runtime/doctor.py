@@ -113,6 +113,8 @@ async def _sight_checker(ledger: Ledger, routes: Routes) -> AsyncIterator[Observ
             for account in declared.accounts or [""]:
                 check = f"probe {name} {account}".strip()
                 try:
+                    for route in (it for it in routes if it.destination == name):
+                        await ledger.salt(route.effect_type.name)  # Or no witness can be read.
                     yield _probe_check(check, await checker.check(name, account, now, now))
                 except CodecFailed as error:
                     grade = Grade.FAILED if ledger.codec.present else Grade.NOTE

@@ -19,9 +19,10 @@ from onceward.core.model.effects import intent_of
 from onceward.core.protocol import operator_actions
 from onceward.core.protocol.operator_actions import Detail, Verb
 from onceward.destinations.base import probe_result_of
-from onceward.ledger import Ledger
+from onceward.ledger import Ledger, ReadSet, salts
 from onceward.ledger.codec import Codec
 from onceward.worker.encoding import Encoder
+from onceward.worker.reconciler import Reconciler
 from tests.codec.marks import ACCOUNT, stored, traces
 from tests.support.codec import Scrambling
 from tests.support.pad import ANA
@@ -41,8 +42,9 @@ def payout(**options):
 
 
 class Bank(Destination):
-    def __init__(self):
-        super().__init__("bank", probes=True)
+    def __init__(self, **declared):
+        super().__init__("bank", probes=True, **declared)
+        self.indexed = None
         self.made, self.paid_to, self.answer = [], [], lambda made: Ok(made.id, made.result)
 
     async def send(self, outbound):
@@ -54,7 +56,8 @@ class Bank(Destination):
         return answer
 
     async def probe(self, outbound):
-        return probe_result_of([it for it in self.made if it.reference == outbound.reference])
+        shown = self.made[: self.indexed]
+        return probe_result_of([it for it in shown if it.reference == outbound.reference])
 
 
 class Worker:
@@ -273,3 +276,84 @@ async def test_erasing_leaves_no_encoded_copy(start, bank, codec):
     assert (await worker.ledger.history(told.effect_id)).encoded == {}
     assert (await worker.ask(amount=11)).kind == "conflict"
     assert ((await worker.ask()).kind, len(bank.made)) == ("duplicate", 1)
+
+
+class Throttled(Scrambling):
+    refused = None
+
+    async def decode(self, payloads):
+        decoded = await super().decode(payloads)
+        if self.refused and self.refused in decoded[0].data:
+            raise TimeoutError
+        return decoded
+
+
+async def test_a_witness_that_cannot_be_decoded_does_not_hide_a_frozen_index(sqlite_url):
+    bank, codec, caller = Bank(settle_within=0.1, send_timeout=0.2), Throttled(), Caller("a")
+    worker = Worker(sqlite_url, bank, codec, payout())
+    await worker.engine.open()
+    await worker.ask("1")
+    bank.indexed, answer, bank.answer = 1, bank.answer, lambda _: Ambiguous("reset")
+    await worker.ask("2", caller)
+    bank.answer, deadline = answer, (await worker.record("2")).last_claim.deadline
+
+    async def past(moment):
+        return await worker.ledger.now() > moment
+
+    await eventually(lambda: past(deadline))
+    await worker.ask("later")
+    codec.refused = b'"later"'
+
+    async def decided():
+        told = await worker.ask("2", caller)
+        return told.kind.final or told.hold == "blind"
+
+    await eventually(decided)
+    assert len(bank.made) == 3
+    await worker.engine.close()
+
+
+async def test_an_effect_under_a_retired_key_does_not_stop_the_reconciler(start, bank):
+    bank.indexed, bank.answer = 0, lambda _: Ambiguous("reset")
+    await (await start(Scrambling("old"))).ask()
+    await (await start(Scrambling("old", "new"))).encoder.encode_what_is_due()
+    worker = await start(Scrambling("new"))
+    reconciler, before = Reconciler(worker.engine, 300), await worker.record()
+
+    async def a_pass_meets_it():
+        await worker.ledger.apply(
+            before.effect_id, lambda tx: setattr(tx, "visit_at", 1), ReadSet(fields=False)
+        )
+        await reconciler.run_once(None, "queue")
+        return worker.engine.health.streak("reconciler: probes")
+
+    assert await eventually(a_pass_meets_it) == 1
+
+
+class OnlyDecoding(Scrambling):
+    async def encode(self, payloads):
+        return [*payloads]
+
+
+async def test_a_codec_that_does_not_encode_yet_stores_no_salt(start, bank, codec):
+    first = await start(OnlyDecoding())
+    await first.encoder.check()
+    await first.encoder.encode_what_is_due()
+    assert (await first.ask("1")).kind == "committed"
+    assert await first.ledger.read(salts.read, "payout") is None
+    second = await start(codec)
+    assert [(await it.ask("2")).kind for it in (second, first)] == ["committed", "duplicate"]
+    assert (await second.ask("1")).kind == "duplicate"
+    assert (await first.ledger.read(salts.read, "payout")).startswith("encoded")
+
+
+class OnlyLarge(Scrambling):
+    async def encode(self, payloads):
+        return await super().encode(payloads) if len(payloads[0].data) > 200 else [*payloads]
+
+
+async def test_a_codec_that_leaves_small_payloads_alone_encodes_the_large(start, bank, ledger_url):
+    bank.answer = lambda made: Ok(made.id, None)
+    worker = await start(OnlyLarge())
+    told = [(await worker.ask(note="long " * 50)).kind for _ in range(2)]
+    assert (told, ACCOUNT.encode() in stored(ledger_url)) == (["committed", "duplicate"], False)

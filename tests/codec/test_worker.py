@@ -15,6 +15,7 @@ from temporalio import activity
 from temporalio.client import Client, WorkflowFailureError
 from temporalio.converter import DataConverter
 from temporalio.exceptions import ApplicationError
+from temporalio.testing import ActivityEnvironment
 from temporalio.worker import Worker
 
 from onceward import (
@@ -28,10 +29,12 @@ from onceward import (
     execute_effect,
     once,
 )
+from onceward.agents import effect_tool
 from onceward.ledger import Ledger, search
 from tests.adoption.shop import engine_for
 from tests.codec.marks import ACCOUNT, stored, traces
 from tests.existing.flows import Call
+from tests.support.codec import Scrambling
 from tests.support.command import onceward
 from tests.support.service import OPERATOR_TOKEN, Service, configuration, fresh
 from tests.support.waiting import eventually
@@ -269,3 +272,72 @@ async def test_the_service_encodes_and_its_console_shows(
         assert traces(stored(service.env["ONCEWARD_LEDGER"]) + logs) == []
     finally:
         await service.close()
+
+
+async def test_a_bare_result_is_still_one_effects_object(team, endpoint):
+    through = ("--codec-endpoint", endpoint)
+    async with team.working():
+        taken = await team.run("1")
+        team.after_paying = lose_the_reply
+        await team.start("2")
+        parked = await team.effect(needs_person=True)
+        done = ("mark-done", parked.effect_id, "--reason", "seen", "--destination-id", taken)
+        done += ("--version", parked.version)
+        assert "--codec-endpoint" in await team.command(*done, status=2)
+        assert "can't be two effects" in await team.command(*done, *through, status=2)
+
+        (team.folder / "bank.csv").write_text(
+            f"reference,destination_id\n{parked.reference},{taken}\n"
+        )
+        settle = ("settle", "bank.csv", "--destination", "pay", "--reason", "seen", "--json")
+        report = json.loads(await team.command(*settle, *through, status=1))
+        assert (len(report["refused"]), report["settled"]) == (1, [])
+
+
+class TiedToALoop(Scrambling):
+    """As one is that keeps a pool of connections."""
+
+    loop = None
+
+    async def _reach_the_key_service(self):
+        self.loop = self.loop or asyncio.get_running_loop()
+        assert self.loop is asyncio.get_running_loop()
+
+
+@pytest.mark.parametrize("covered", [True, False])
+async def test_accept_encodes_on_one_loop_whether_or_not_the_workers_have_the_codec(team, covered):
+    async with team.working(covered):
+        await team.ledger.salt("payout")
+    converter, database = DataConverter(payload_codec=TiedToALoop()), engine_for(team.url)
+    client = await Client.connect(team.address, data_converter=converter)
+    with database.begin() as connection:
+        for order in "12":
+            accept(connection, Payout(order=order, account=ACCOUNT), scope="acme", client=client)
+    database.dispose()
+    assert traces(stored(team.url)) == []
+    async with team.working():
+        await eventually(lambda: len(team.paid) == 2)
+
+
+async def test_accept_refuses_a_ledger_that_no_worker_has_migrated(team):
+    async with team.working(covered=False):
+        database = engine_for(team.url)
+    with database.begin() as connection:
+        connection.exec_driver_sql("ALTER TABLE onceward_types DROP COLUMN salt")
+        with pytest.raises(ConfigError, match="start a worker"):
+            accept(connection, Payout(order="1", account=ACCOUNT), scope="acme")
+    database.dispose()
+
+
+async def test_a_tools_ids_are_no_hash_of_its_fields(team):
+    tool, arguments = effect_tool(Payout, scope="acme"), {"order": "1", "account": ACCOUNT}
+    async with team.working():
+        ask = partial(tool.acall, team.client, arguments, team.queue, request_id="call-1")
+        told = [each["status"] for each in await asyncio.gather(ask(), ask())]
+        in_activity = ActivityEnvironment(client=team.client)
+        for _ in range(2):
+            await in_activity.run(tool.perform, arguments, task_queue=team.queue)
+        found = await team.ledger.history((await team.effect(effect_type="payout")).effect_id)
+    callers = {it.event.caller for it in found.entries if getattr(it.event, "caller", None)}
+    assert (told, len(team.paid)) == (["done"] * 2, 1)
+    assert len({it.request_id for it in callers}) == 3

@@ -12,9 +12,9 @@ from tests.simulator.plan import CHAOS
 
 
 class SimulatedCodec(Codec):
-    def __init__(self, down=lambda: False):
+    def __init__(self, down=lambda: False, refuses=lambda text: False):
         super().__init__(object(), of_worker=True)
-        self._down = down
+        self._down, self._refuses = down, refuses
 
     async def encode(self, text):
         self._reach()
@@ -22,7 +22,9 @@ class SimulatedCodec(Codec):
 
     async def decode(self, body):
         self._reach()
-        return plain(body)
+        if self._refuses(text := plain(body)):
+            raise CodecFailed("the key service throttles")
+        return text
 
     def _reach(self):
         if self._down():
@@ -45,7 +47,13 @@ class Encryption:
         self.deployed, self.down = world.plan.codec == "from the start", False
 
     def for_worker(self):
-        return SimulatedCodec(lambda: self.down) if self.deployed else None
+        return SimulatedCodec(lambda: self.down, self._throttles) if self.deployed else None
+
+    def _throttles(self, text):
+        """Only the fields of the later witnesses, which are those that show a frozen index."""
+        later = ({"key": key} for key in range(1, 14))
+        busy = self.world.plan.blind == "frozen index" and self.world.loop.now < CHAOS * 2
+        return busy and json.loads(text) in later
 
     def supply(self, needed, memo):
         """For the operator, whose codec server never fails."""

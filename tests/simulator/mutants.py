@@ -597,6 +597,14 @@ async def an_answer_waits_for_the_codec(*_):
     pass
 
 
+@mutant(
+    "a witness that can't be decoded counts as missed",
+    lambda p: p.codec and p.blind == "frozen index",
+)
+def an_unreadable_witness_is_left_out(original, found):
+    return original([it for it in found if not it.encoded])
+
+
 def hunt(name, monkeypatch, seeds):
     """The first of these seeds that catches a mutant."""
     mutant = MUTANTS[name]

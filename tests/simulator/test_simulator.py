@@ -7,6 +7,7 @@ from tests.simulator.world import World
 # Where each search starts. If a change to the simulator moves the catch, it goes on from there.
 CAUGHT_BY = {
     "a_codec_makes_old_fields_conflict": 13,
+    "an_unreadable_witness_is_left_out": 118996,
     "an_answer_waits_for_the_codec": 35203,
     "only_the_ledgers_own_attempts_are_listed": 18,
     "a_denied_request_stays_next_in_line": 94435,
