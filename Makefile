@@ -13,7 +13,7 @@ INSTALL_APART := PYTHONWARNINGS=ignore $(FRAMEWORKS)/bin/pip install --quiet \
 	--constraint tests/frameworks/constraints.txt
 
 .PHONY: demo quick test test-slow test-recipes test-frameworks test-install test-containers \
-	simulate soak transfers lint install dev
+	simulate soak transfers scan lint install dev
 
 demo: install
 	$(BIN)/onceward demo
@@ -36,6 +36,9 @@ soak: dev
 
 transfers: dev
 	$(BIN)/python -m tests.transfers
+
+scan: dev
+	$(BIN)/python -m tests.scan
 
 # The first run installs the servers, which counts against the timeout.
 test-recipes: dev

@@ -25,6 +25,9 @@ if TYPE_CHECKING:
     from onceward.operations.files import effects, selection, statement
     from onceward.operations.last_plan import LastPlan
     from onceward.operations.operator import Operator
+    from onceward.operations.scan.counts import Counts, Doubts
+    from onceward.operations.scan.namespace import Namespace
+    from onceward.operations.scan.scanner import Scanner
     from onceward.service import config, server
     from onceward.service.config.settings import Settings
     from onceward.service.mcp import gateway, scaffold
@@ -45,6 +48,9 @@ else:
         "onceward.operations.files": "effects selection statement",
         "onceward.operations.last_plan": "LastPlan",
         "onceward.operations.operator": "Operator",
+        "onceward.operations.scan.counts": "Counts Doubts",
+        "onceward.operations.scan.namespace": "Namespace",
+        "onceward.operations.scan.scanner": "Scanner",
         "onceward.service": "config server",
         "onceward.service.config.settings": "Settings",
         "onceward.service.mcp": "gateway scaffold",

@@ -15,7 +15,7 @@ from onceward.core.errors import OncewardError, UnknownEffect
 
 GROUPS = {
     "See it work": ("demo", "contrast"),
-    "Set up and check": ("setup", "tokens", "move"),
+    "Set up and check": ("scan", "setup", "tokens", "move"),
     "Run": ("servers", "submit"),
     "Look at the ledger": ("queries", "prune"),
     "Decide about effects": ("actions", "bulk", "settle"),

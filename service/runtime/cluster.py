@@ -69,11 +69,19 @@ async def connect(
     if options is None:
         return None
     try:
+        return await reach(options, plugins)
+    except ConfigError as error:
+        if not quiet:
+            log.warning("%s", error)
+        return None
+
+
+async def reach(options: dict[str, Any], plugins: Sequence[Plugin] = ()) -> Client:
+    try:
         return await asyncio.wait_for(Client.connect(**options, plugins=plugins), CONNECT_TIMEOUT)
     except (RuntimeError, TimeoutError, OSError, ValueError) as error:
-        if not quiet:
-            log.warning("Temporal at %s can't be reached: %s", options["target_host"], error)
-        return None
+        why = str(error) or f"no answer in {CONNECT_TIMEOUT:.0f} s"
+        raise ConfigError(f"Temporal at {options['target_host']} can't be reached: {why}") from None
 
 
 def worker_for(client: Client, task_queue: str, **options: Any) -> Worker:

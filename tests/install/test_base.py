@@ -48,6 +48,12 @@ def test_it_runs_the_demo(venv):
     venv.check_demo()
 
 
+def test_it_scans(base, temporal_address):
+    env = {"TEMPORAL_ADDRESS": temporal_address}
+    done = base.run("onceward", "scan", "--json", "--query", "WorkflowId = 'none'", env=env)
+    assert json.loads(done.stdout) == {"activities": []}
+
+
 def test_every_public_name_imports(venv):
     modules = ("onceward", "onceward.agents", "onceward.testing")
     venv.run("python", "-c", "\n".join(f"from {module} import *" for module in modules))

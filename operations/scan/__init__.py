@@ -1,0 +1,1 @@
+"""Which activities may already have run twice, from Temporal's histories alone."""
