@@ -13,19 +13,20 @@ Each step is one commit, and a kill between any two leaves at most one end unfen
 import math
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from enum import StrEnum
 from urllib.parse import unquote
 
 from msgspec.structs import replace
 from sqlalchemy import URL, Connection, select
+from sqlalchemy.exc import SQLAlchemyError
 from sqlmodel import col
 
 from onceward.core.errors import ActionRefused, ConfigError, OncewardError
 from onceward.core.model.callers import Signature
 from onceward.core.model.controls import Control, ControlKind, Target
 from onceward.core.model.states import State
-from onceward.ledger import controls, copying, facts, fence, presence, rows, schema
+from onceward.ledger import controls, copying, facts, fence, presence, rows, schema, search
 from onceward.ledger.copying import Advance, reporting
 from onceward.ledger.database import Database, SQLite, database_at
 from onceward.ledger.fence import Fence, Stage
@@ -119,6 +120,12 @@ def _fence_of(connection: Connection) -> Fence | None:
     return fence.read(connection) if schema.has_facts(connection) else None
 
 
+def _is_empty(database: Database) -> bool:
+    with suppress(SQLAlchemyError), database.engine.connect() as connection:  # It may be older.
+        return not search.count(connection, search.Filter(), 1)
+    return False
+
+
 def _identify(database: Database) -> tuple[str | None, Fence | None]:
     """Its id and its fence. The id is None with no ledger, and empty in the first format."""
     with reporting(database):
@@ -200,7 +207,10 @@ def _reserve(source: Database, target: Database, ledger_id: str | None, ours: Fe
         found, theirs = _identify(target)
     where = address(target)
     if not found or found != ledger_id:
-        raise ActionRefused(f"{where} holds another ledger. Move to a database that has none.")
+        advice = "Move to a database that has none"
+        if found and _is_empty(target):
+            advice = "It has no effects. If a worker made it too early, stop that, and drop it"
+        raise ActionRefused(f"{where} holds another ledger. {advice}.")
     if theirs is None:
         raise ActionRefused(
             f"{where} already holds this ledger: it is the same database, or a copy that is in "

@@ -11,6 +11,7 @@ import secrets
 from sqlalchemy import Connection, select, update
 from sqlmodel import col
 
+from onceward.core.errors import CodecFailed
 from onceward.ledger.codec import Codec, is_encoded
 from onceward.ledger.database import Database
 from onceward.ledger.tables import TypeRow
@@ -25,7 +26,10 @@ def known(codec: Codec, effect_type: str, stored: str | None) -> str | None:
 
 
 async def decode(codec: Codec, effect_type: str, stored: str) -> str:
-    salt: str = json.loads(await codec.decode(stored))
+    try:
+        salt: str = json.loads(await codec.decode(stored))
+    except CodecFailed as error:
+        raise CodecFailed(f"the salt of {effect_type} can't be read: {error}") from None
     codec.salts[effect_type] = (stored, salt)
     return salt
 

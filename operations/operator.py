@@ -125,8 +125,10 @@ class Operator:
     async def shown(self, named: str) -> history.History:
         """Decoded if it can be. A codec that is down must not hide the rest."""
         found = await self.resolve(named)
-        with suppress(CodecFailed):
+        try:
             [found] = await self.ledger.decoded([found])
+        except CodecFailed as error:
+            log.warning("%s", error, extra={"effect_id": found.record.effect_id})
         return found
 
     async def outcome(self, found: history.History) -> Outcome:

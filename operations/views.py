@@ -70,7 +70,7 @@ def detail(history: History) -> dict[str, Any]:
 def why_not_shown(history: History) -> str:
     """Of its fields."""
     if history.encoded:
-        return "encoded; --codec-endpoint shows them"
+        return "encoded; only a --codec-endpoint that can decode them shows them"
     return "pruned" if history.record.pruned else "erased"
 
 

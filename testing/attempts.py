@@ -24,6 +24,7 @@ from temporalio.worker._activity import _ActivityInboundImpl
 
 from onceward.activities import calls
 from onceward.core import messages
+from onceward.core.errors import ConfigError
 from onceward.core.model.identity import Subject
 from onceward.core.model.states import Attention
 from onceward.core.protocol.transaction import Transaction
@@ -89,6 +90,9 @@ class Attempts:
         try:
             with self._as(Sender((), partial(self._begin, info, None))):
                 return await call(input)
+        except ConfigError as error:  # Such as a missing plugin, which no retry would mend.
+            attempt.stuck[_run_of(info)] = str(error)
+            raise
         finally:
             # A driver is started again for an accepted effect, whoever has terminated it.
             old = _given_up if info.activity_type == messages.RESUME else ()

@@ -152,7 +152,7 @@ class Round:
         if self.kind and writes.struck:
             return None
         if self.parked:
-            return f"An effect parked although no fault had come: {self._why_parked}"
+            return f"It needed a person although no fault had come: {self._why_parked}"
         if self.kind:
             return (
                 "The fault was never injected, since this round did not make that write. Each "

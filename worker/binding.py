@@ -59,7 +59,8 @@ class Binding:
             raise WrongLedger(
                 f"the task queue {self._queue} is served by the ledger {theirs}, but this is the "
                 f"ledger {ours}, which knows nothing of what that one has sent. Give every process "
-                "the same ledger. To change it on purpose, stop the other's workers and run "
+                "the same ledger. If that one has moved since, `onceward doctor` on it says where. "
+                "To give it up on purpose, stop its workers and run "
                 f"`onceward switch-ledger --task-queue {self._queue}`."
             )
         return found

@@ -20,11 +20,11 @@ class Encoder:
 
     @property
     def jobs(self) -> list[Job]:
-        jobs = [Job("payload codec", self.check, CHECK_EVERY), Job("plain payloads", self._passes)]
-        return jobs if self._ledger.codec.present else []
+        passes = [Job("plain payloads", self._passes)] * self._ledger.codec.present
+        return [Job("payload codec", self.check, CHECK_EVERY), *passes]
 
     async def check(self) -> None:
-        """It fails while the codec does, which is how that comes to be reported."""
+        """It fails while the codec does or is lacking, which is how that comes to be reported."""
         for effect_type in self._routes.names:
             await self._ledger.salt(effect_type)
         await self._ledger.codec.encode_checked(salts.new())
@@ -39,12 +39,12 @@ class Encoder:
         for effect_type in self._routes.names:
             name = f"encode {effect_type}"
             last = (await ledger.read(job_runs.last_runs)).get(name, 0)
-            if abs(await ledger.now() - last) >= PASS_EVERY and await self._renew(effect_type):
+            if await self._renew(effect_type) and abs(await ledger.now() - last) >= PASS_EVERY:
                 await self._encode_plain(effect_type)
                 await ledger.run(job_runs.record_run, name)
 
     async def _renew(self, effect_type: str) -> bool:
-        """Put the salt under the current key. False if the codec leaves it plain."""
+        """Put the salt under the current key, or no older could be retired. False with no salt."""
         ledger = self._ledger
         if not (salt := await ledger.salt(effect_type)):
             return False

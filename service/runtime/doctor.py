@@ -27,6 +27,7 @@ from onceward.ledger import (
     outbox,
     queues,
     schema,
+    search,
 )
 from onceward.service.config import Config, load
 from onceward.service.config.settings import Settings
@@ -96,6 +97,8 @@ async def _ledger(
     for it in await ledger.read(failures.current, await ledger.now()):
         said = f"{it.job} has failed {it.count} times in a row in {it.process}: {it.cause}"
         yield Observation("job", Grade.WARNING if it.outage else Grade.FAILED, said)
+    if count := await ledger.read(search.count, search.Filter(needs_person=True)):
+        yield Observation("need a person", Grade.NOTE, f"{count}; `onceward list --needs-person`")
     if waiting := await ledger.read(outbox.count):
         yield Observation("accept", Grade.WARNING, f"{waiting} request(s) wait for a worker")
     for control in await ledger.read(controls.in_force):

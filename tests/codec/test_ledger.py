@@ -357,3 +357,11 @@ async def test_a_codec_that_leaves_small_payloads_alone_encodes_the_large(start,
     worker = await start(OnlyLarge())
     told = [(await worker.ask(note="long " * 50)).kind for _ in range(2)]
     assert (told, ACCOUNT.encode() in stored(ledger_url)) == (["committed", "duplicate"], False)
+
+
+async def test_new_effects_outlive_a_key_that_is_retired_the_same_day(start, bank):
+    await (await start(Scrambling("old"))).encoder.encode_what_is_due()
+    with pytest.raises(CodecFailed, match="the salt of payout"):
+        await (await start(Scrambling("new"))).encoder.check()
+    await (await start(Scrambling("old", "new"))).encoder.encode_what_is_due()
+    assert (await (await start(Scrambling("new"))).ask()).kind == "committed"

@@ -341,3 +341,13 @@ async def test_a_tools_ids_are_no_hash_of_its_fields(team):
     callers = {it.event.caller for it in found.entries if getattr(it.event, "caller", None)}
     assert (told, len(team.paid)) == (["done"] * 2, 1)
     assert len({it.request_id for it in callers}) == 3
+
+
+async def test_a_worker_without_the_codec_says_so(team, caplog):
+    async with team.working():
+        await team.run("1")
+    async with team.working(covered=False):
+        await team.start("2")
+        await eventually(lambda: "the salt of pay can't be read" in caplog.text)
+        await eventually(lambda: team.engine.health.streak("payload codec"))
+    assert len(team.paid) == 1

@@ -424,3 +424,9 @@ def test_misuse_is_named_and_leaves_nothing_behind(api):
     with pytest.raises(ConfigError, match="runs once"), used:
         pass
     assert state() == before
+
+
+async def test_a_forgotten_plugin_is_named_and_is_no_hang(shop, api):
+    async with shop(guard("pay", probe=None)(api.post)) as run:
+        with pytest.raises(OncewardError, match="lacks the Onceward plugin"), next(each_fault()):
+            await run()

@@ -331,11 +331,13 @@ async def test_a_target_that_will_not_do_leaves_the_source_untouched(sqlite_url,
     await fill(sqlite_url, 2)
     other, elsewhere, barred = place("postgresql"), place("postgresql"), place("postgresql")
     await fill(other, 1)
+    await (await Ledger(early := place("postgresql")).open()).close()
     await fill(elsewhere, 1, schema="theirs")
     postgres.execute(f"CREATE ROLE {(role := f'r{uuid.uuid4().hex}')} LOGIN")
     before = contents(sqlite_url), contents(other)
     for url, why in {
-        other: "holds another ledger",
+        other: "holds another ledger. Move",
+        early: "holds another ledger. It has no effects",
         elsewhere: "a ledger stands in the schema theirs",
         barred.replace("test@", f"{role}@"): "may not create",
         postgres.url("missing"): "does not exist",
