@@ -38,6 +38,8 @@ def scan(
 ) -> None:
     """Find activities that may have run twice, from Temporal's histories. Changes nothing."""
     start = start_of(since, datetime.now(UTC))
+    if query != query.encode(errors="replace").decode():
+        raise ConfigError("--query: is not UTF-8")
     options = lazy.cluster.existing(lazy.Settings.from_environment().home)
     if options is None:
         raise ConfigError("set TEMPORAL_ADDRESS to the Temporal to scan, such as localhost:7233")
@@ -109,7 +111,7 @@ def _report(counts: "lazy.Counts", start: datetime, stopped: str) -> Iterator[st
     if stopped:
         yield stopped
     if not ranked:
-        yield f"No activity ran {period} in the {counts.read:,} workflow runs that were read."
+        yield f"No activity shows {period} in the {counts.read:,} workflow runs that were read."
         yield from _notes(counts)
         return
     yield f"Activities {period}, in {counts.read:,} workflow runs:"
@@ -150,10 +152,13 @@ def _notes(counts: "lazy.Counts") -> Iterator[str]:
         "Workflow runs that had gone before they were read": counts.gone,
         "Workflow runs that began with a reset, which may repeat activities": counts.reset,
         "Local activities left out, since a payload holds their name": counts.unnamed_local,
+        "Activities left out, since a cancel while they waited erased any earlier attempts": (
+            counts.cancelled_waiting
+        ),
     }
     yield from (f"{note}: {count:,}" for note, count in notes.items() if count)
     if guarded := [name for name, it in counts.worst_first() if it.guarded]:
-        yield "These have `once`, so only doubts from before it matter: " + ", ".join(guarded)
+        yield "These have `once`, so ask `onceward list --needs-person`: " + ", ".join(guarded)
 
 
 def _how_to_guard(activity: str) -> Iterator[str]:
@@ -164,7 +169,7 @@ def _how_to_guard(activity: str) -> Iterator[str]:
         slug = f"run_{slug}".rstrip("_")
     yield from (
         f"To guard {activity}, add `once` to it and give the client the plugin.",
-        "For `order_id`, put the arguments that name the action. See docs/existing.md.",
+        "For `order_id`, put the arguments that name the action.",
         "",
         "    from onceward import Onceward, once",
         "",
@@ -173,4 +178,9 @@ def _how_to_guard(activity: str) -> Iterator[str]:
         f"    async def {slug}(order_id: str) -> str: ...",
         "",
         '    client = await Client.connect(address, plugins=[Onceward("sqlite:///ledger.db")])',
+        "",
+        "As it stands, any failure waits for a person. To need none, give `once` the exceptions",
+        "that prove nothing happened (`rejected`, `not_sent`) and a lookup (`probe`).",
+        "Several hosts need a postgresql:// ledger. Commands find a ledger by ONCEWARD_LEDGER.",
+        "See docs/existing.md.",
     )

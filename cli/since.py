@@ -25,6 +25,8 @@ _AMOUNT = rf"(\d+(?:\.\d+)?) *({'|'.join(_UNITS)})(?:(?<=[a-z][a-z])s)?(?![a-z])
 
 
 def start_of(typed: str, now: datetime) -> datetime:
+    if re.search(r"\d *M\b", typed):
+        raise ConfigError("--since: M could be months or minutes; write mo or min")
     text = typed.strip().lower().removesuffix("ago").strip().removeprefix("-")
     if text == "all":
         return _EPOCH

@@ -66,6 +66,7 @@ class Counts:
     reset: int = 0
     """These four count workflow runs."""
     unnamed_local: int = 0
+    cancelled_waiting: int = 0
 
     def add(self, run: Run, workflow_id: str) -> None:
         if run.type.startswith(RERUN_PREFIX):
@@ -79,6 +80,7 @@ class Counts:
         self.read += other.read
         self.reset += other.reset
         self.unnamed_local += other.unnamed_local
+        self.cancelled_waiting += other.cancelled_waiting
 
     def worst_first(self) -> list[tuple[str, ActivityCounts]]:
         def rank(item: tuple[str, ActivityCounts]) -> tuple[int, int, int, int, str]:

@@ -19,6 +19,7 @@ class Doubt(StrEnum):
     HEARTBEAT = "heartbeat timeout"
     SCHEDULE_TO_CLOSE = "schedule-to-close timeout"
     INTERRUPTED = "worker shutdown or interruption"
+    WORKFLOW_CLOSED = "workflow closed during the attempt"
     WORKFLOW_TASK = "lost workflow task"
     REQUEST_TIMEOUT = "request timeout"
     CONNECTION = "broken connection"
@@ -77,13 +78,15 @@ _DOUBTS = {
         r'|other side closed|server closed the connection|": (unexpected )?EOF$',
     ),
     Doubt.SERVER_ERROR: _Signs(
-        r"ServerError|BadGateway|ServiceUnavailable",
+        r"ServerError|BadGateway|ServiceUnavailable|\bAPIError$",  # The last is Stripe's 5xx.
         r"internal server error|bad gateway|service unavailable|gateway time-?out"
         r"|\((InternalError|InternalFailure|ServiceUnavailable)\)",
     ),
 }
 _NAMED_STATUS = re.compile(
-    r"\b(?:HTTP(?: error)?|status(?:[ _]?code)?|error code)[ :=]{1,3}([45]\d\d)\b", re.IGNORECASE
+    r"\b(?:HTTP(?: error)?|status(?:[ _]?code)?|error (?:code|occurred)|returned|answered)"
+    r"[ :=(]{1,3}([45]\d\d)\b",
+    re.IGNORECASE,
 )
 # Not a port, nor a part of an address or an id.
 _BARE_STATUS = re.compile(r"(?<![\w:/.=-])(?<!port )([45]\d\d)\b")

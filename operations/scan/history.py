@@ -56,7 +56,7 @@ class _LocalMarker(msgspec.Struct):
 
 class History:
     def __init__(self) -> None:
-        self.unnamed_local = 0
+        self.unnamed_local = self.cancelled_waiting = 0
         self._open: dict[int, tuple[str, Run]] = {}
         """With the activity's id, by the event that scheduled it."""
         self._backing_off: dict[tuple[str, _Time | None], Failure] = {}
@@ -85,7 +85,9 @@ class History:
             case EventType.EVENT_TYPE_ACTIVITY_TASK_CANCELED:
                 cancelled = event.activity_task_canceled_event_attributes
                 run = self._close(cancelled.scheduled_event_id)
-                return run if cancelled.started_event_id else None
+                if cancelled.started_event_id:
+                    return run
+                self.cancelled_waiting += 1
             case EventType.EVENT_TYPE_ACTIVITY_TASK_FAILED:
                 failed = event.activity_task_failed_event_attributes
                 run = self._close(failed.scheduled_event_id)
@@ -113,12 +115,15 @@ class History:
         described = {each.activity_id: each for each in pending}
         for activity_id, run in self._open.values():
             if (info := described.get(activity_id)) is None:
+                self.cancelled_waiting += not running
                 continue
             before, waiting = info.last_failure, info.state in _BETWEEN_ATTEMPTS
             if waiting and info.attempt < 2:
                 continue
-            if running or not waiting:
+            if running:
                 yield run.at_attempt(info.attempt, before)
+            elif not waiting:
+                yield run.at_attempt(info.attempt, before).ended_by(before, Doubt.WORKFLOW_CLOSED)
             else:  # The workflow closed, so the attempt that was due never began.
                 yield run.at_attempt(info.attempt - 1, before).ended_by(before, doubt_of(before))
 

@@ -91,12 +91,13 @@ class Scanner:
                 counts.reset = 1
                 if await self._counted_elsewhere(base):
                     counts.activities.clear()
-                    history.unnamed_local = 0
+                    history.unnamed_local = history.cancelled_waiting = 0
         if history.has_open and not running:
             pending = await self._namespace.pending(execution)
         for run in history.unfinished(pending, running):
             counts.add(run, execution.workflow_id)
         counts.unnamed_local = history.unnamed_local
+        counts.cancelled_waiting = history.cancelled_waiting
         return counts
 
     async def _counted_elsewhere(self, base_run_id: str) -> bool:

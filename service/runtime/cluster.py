@@ -81,7 +81,9 @@ async def reach(options: dict[str, Any], plugins: Sequence[Plugin] = ()) -> Clie
         return await asyncio.wait_for(Client.connect(**options, plugins=plugins), CONNECT_TIMEOUT)
     except (RuntimeError, TimeoutError, OSError, ValueError) as error:
         why = str(error) or f"no answer in {CONNECT_TIMEOUT:.0f} s"
-        raise ConfigError(f"Temporal at {options['target_host']} can't be reached: {why}") from None
+        login, _, host = options["target_host"].rpartition("@")  # It may hold a password.
+        why = why.replace(login, "") if login else why
+        raise ConfigError(f"Temporal at {host} can't be reached: {why}") from None
 
 
 def worker_for(client: Client, task_queue: str, **options: Any) -> Worker:

@@ -267,7 +267,7 @@ async def test_the_service_encodes_and_its_console_shows(
         await service.post("bounded", order)
         await service.cli("doctor")
         del service.env["TEMPORAL_CODEC_ENDPOINT"]
-        assert "unchecked: this is stored as" in (await service.cli("doctor")).stdout
+        assert "unchecked: the salt of" in (await service.cli("doctor")).stdout
         logs = b"".join(it.read_bytes() for it in tmp_path.glob("*.log"))
         assert traces(stored(service.env["ONCEWARD_LEDGER"]) + logs) == []
     finally:

@@ -47,7 +47,7 @@ def test_since_before_any_history():
     assert {start_of(it, NOW).timestamp() for it in forms} == {0}
 
 
-@pytest.mark.parametrize("typed", ["30", "", "soon", "5ms", "03/04/2026", "2027-01-01"])
+@pytest.mark.parametrize("typed", ["30", "", "soon", "5ms", "1M", "03/04/2026", "2027-01-01"])
 def test_a_since_that_could_mean_anything_is_refused(typed):
     with pytest.raises(ConfigError, match="--since"):
         start_of(typed, NOW)
@@ -61,6 +61,8 @@ def test_a_since_that_could_mean_anything_is_refused(typed):
         (["--query", "WorkflowId = 'a' ORDER BY StartTime"], {}, "ORDER BY"),
         ([], {"TEMPORAL_NAMESPACE": "missing"}, "no namespace missing"),
         ([], {"TEMPORAL_ADDRESS": f"127.0.0.1:{free_port()}"}, "can't be reached"),
+        ([], {"TEMPORAL_ADDRESS": f"bob:not-a-real-key@127.0.0.1:{free_port()}"}, "be reached"),
+        (["--query", "WorkflowId = '\udce9'"], {}, "not UTF-8"),
         ([], {"TEMPORAL_API_KEY": "not-a-real-key"}, "can't be reached"),  # It turns TLS on.
     ],
 )
@@ -80,7 +82,7 @@ def test_it_starts_no_server_of_its_own(tmp_path):
 
 async def test_nothing_to_scan(site):
     assert await site.scan() == {"activities": []}
-    assert "No activity ran since" in (await site.command()).stdout
+    assert "No activity shows since" in (await site.command()).stdout
 
 
 @pytest.mark.parametrize("name", ["pay", "class", "[red]\x1b[2J\"')\nimport os # :smile: é\u202e"])

@@ -251,7 +251,7 @@ async def test_an_activity_that_is_seen_to_have_once_needs_no_guard(site, sqlite
     await site.listed(1, running=1)
     counts, text = await site.counts(), (await site.command()).stdout
     assert (counts.keys(), counts["post"]) == ({"pay", "post"}, (1, 1, 0, 0))
-    assert "only doubts from before it matter: pay, post" in text
+    assert "--needs-person`: pay, post" in text
     assert "To guard" not in text
 
 
@@ -262,3 +262,21 @@ async def test_oncewards_own_work_is_left_out(site):
     await site.listed(1, running=1)
     assert await site.counts() == {"note": (1, 0, 0, 0)}
     assert "in 1 workflow runs" in (await site.command()).stdout
+
+
+async def test_what_a_cancel_or_a_termination_cuts_short(site):
+    began = asyncio.Event()
+
+    @activity.defn
+    async def under_way() -> None:
+        began.set()
+        await asyncio.Future()
+
+    async with site.worker(under_way, scripted("waiting", BROKEN)):
+        cancelled = await site.start(("waiting", {"pause": 3600}))
+        terminated = await site.start("under_way")
+        await asyncio.gather(at_attempt(cancelled, 2), began.wait())
+        await asyncio.gather(cancelled.cancel(), terminated.terminate())
+        await site.listed(2)
+    assert await site.counts() == {"under_way": (1, 0, 0, 1)}
+    assert "erased any earlier attempts: 1" in (await site.command()).stdout
