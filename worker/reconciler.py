@@ -27,6 +27,7 @@ log = logging.getLogger("onceward.reconciler")
 PAGE = 200
 # A pass stops taking new pages after this long. The next one goes on from there.
 PASS_TIME = 30.0
+_AFTER_CODEC_FAILURE = 30.0  # A key service is seldom down for long.
 _LEEWAY = 30.0
 BY_AGE = Signature("onceward", "prune_after")
 
@@ -137,9 +138,10 @@ class Reconciler:
                 raise
             # It would otherwise come first in every pass, and keep the others waiting.
             log.exception("visit failed", extra={"effect_id": record.effect_id})
+            pause = _AFTER_CODEC_FAILURE if isinstance(error, CodecFailed) else LONGEST_WAIT
             await self._ledger.apply(
                 record.effect_id,
-                lambda tx: setattr(tx, "visit_at", tx.now + LONGEST_WAIT),
+                lambda tx: setattr(tx, "visit_at", tx.now + pause),
                 ReadSet(fields=False, salt="", without_codec=True),
             )
             return error

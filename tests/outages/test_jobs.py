@@ -41,7 +41,7 @@ from tests.support.service import configuration, fresh
 from tests.support.waiting import eventually
 
 SERVICE_JOBS = {"worker", "intake", "outcomes", "embedded Temporal", "presence"}
-PLUGIN_JOBS = {"watermarks", "health report", "schema", "alerts"} | {
+PLUGIN_JOBS = {"watermarks", "health report", "schema", "alerts", "payload codec"} | {
     f"q: {job}" for job in ("binding", "second worker", "accepted requests", "passes", "Schedule")
 }
 

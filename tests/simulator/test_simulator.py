@@ -154,6 +154,10 @@ def test_nothing_is_sent_for_a_workflow_that_was_denied(seed):
     assert World(seed).run().violations == []
 
 
+def test_a_visit_that_a_codec_put_off_comes_soon():
+    assert World(93241).run().violations == []
+
+
 def test_a_salt_that_a_restore_forgot_makes_no_conflict():
     assert World(5674).run().violations == []
 
