@@ -98,7 +98,13 @@ class RecoveryCheck:
         if not self.declared.probes or self.cleared:
             return None
         due = probed_at < quiet_at or self.now >= backed_off(self._inquiry_began(), probed_at)
-        return Due.PROBE if due else None
+        return Due.PROBE if due or self._has_new_fields() else None
+
+    @rule("fields that come after a probe are probed with at once")
+    def _has_new_fields(self) -> bool:
+        """An effect that was pruned and reopened has none, so its probes have asked nothing."""
+        current = self.record.generation
+        return current.probes.latest < current.bound_at <= self.now
 
     @rule("a forgotten send is given time to land")
     def _quiet_at(self) -> float:

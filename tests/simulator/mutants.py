@@ -605,6 +605,13 @@ def an_unreadable_witness_is_left_out(original, found):
     return original([it for it in found if not it.encoded])
 
 
+@mutant(
+    "fields that come after a probe are probed with at once", lambda p: p.restore and p.prunings
+)
+def new_fields_wait_for_the_next_probe(*_):
+    return False
+
+
 def hunt(name, monkeypatch, seeds):
     """The first of these seeds that catches a mutant."""
     mutant = MUTANTS[name]

@@ -8,10 +8,11 @@ from tests.simulator.world import World
 CAUGHT_BY = {
     "a_codec_makes_old_fields_conflict": 13,
     "an_unreadable_witness_is_left_out": 118996,
+    "new_fields_wait_for_the_next_probe": 60567,
     "an_answer_waits_for_the_codec": 35203,
     "only_the_ledgers_own_attempts_are_listed": 18,
     "a_denied_request_stays_next_in_line": 94435,
-    "a_tombstone_denies_without_a_record": 92289,
+    "a_tombstone_denies_without_a_record": 110080,
     "the_copy_may_freeze": 620,
     "another_spelling_is_another_effect": 162,
     "a_suspect_is_probed_only_once": 3,
