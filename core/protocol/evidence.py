@@ -99,7 +99,9 @@ def record_probe(
     matches = probe_result.matches if isinstance(probe_result, Present) else ()
     attribution = objects.attribute(tx, route.destination, declared, matches)
     if len(own := attribution.own) == 1:
-        own = [replace(own[0], id=objects.new_id(tx, own[0].id))]
+        own = [
+            replace(own[0], id=objects.new_id(tx, own[0].id, probe.payloads.get(probe.reference)))
+        ]
     if isinstance(probe_result, Present):
         whole = Present((*own,), probe_result.complete)
         probe_result = (

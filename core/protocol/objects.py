@@ -146,10 +146,13 @@ def _may_share_account(one: Record, other: Record) -> bool:
 
 
 @rule("an id that the request gave names no second object")
-def new_id(tx: Transaction, object_id: str | None) -> str | None:
-    """A probe may read what the request named, such as a container that the send publishes."""
+def new_id(tx: Transaction, object_id: str | None, probed_with: str | None = None) -> str | None:
+    """A probe may read what the request named, such as a container that the send publishes.
+
+    The fields that it `probed_with` serve if the effect has been pruned meanwhile.
+    """
     known = tx.record.object_ids
-    if not known or object_id in known or not (payload := tx.payload()):
+    if not known or object_id in known or not (payload := tx.payload() or probed_with):
         return object_id
     given = {str(value) for value in values.loads(payload).values()}
     return None if given & {object_id, *known} else object_id

@@ -178,7 +178,7 @@ def an_old_failure_is_adopted(*_):
 
 
 @mutant("an id that the request gave names no second object", lambda p: p.confusion == "container")
-def a_container_is_a_duplicate(_, tx, object_id):
+def a_container_is_a_duplicate(_, tx, object_id, probed_with=None):
     return object_id
 
 

@@ -159,6 +159,10 @@ def test_a_visit_that_a_codec_put_off_comes_soon():
     assert World(93241).run().violations == []
 
 
+def test_a_probe_that_outlasts_a_pruning_takes_no_container_for_a_duplicate():
+    assert World(110080).run().violations == []
+
+
 def test_a_salt_that_a_restore_forgot_makes_no_conflict():
     assert World(5674).run().violations == []
 
