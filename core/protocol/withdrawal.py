@@ -59,12 +59,21 @@ def give_up(tx: Transaction, route: Route, intent: Intent, caller: Caller) -> Re
     record = tx.record
     if record.open or unsent(tx, route):
         withdraw(tx, route, intent, caller)
+        _hand_over(tx, caller)
     if unsent(tx, route) and not _wanted_by_another(record, caller):
         outcome = next_actions.denied(tx, route, "its activity gave up, and it was not sent")
         return Result(outcome, withdrawn=True)
     if restore.is_unverified(tx, route.declaration):
         return Result(outcomes.unknown(record, record.hold))
     return Result(next_actions.current_outcome(tx, route, caller.request_id))
+
+
+@rule("a withdrawn owner makes way for an activity that waits")
+def _hand_over(tx: Transaction, caller: Caller) -> None:
+    """Only an owner's end is noticed, and this one would wait for ever on one that had ended."""
+    record = tx.record
+    if record.waiter == caller and record.open and record.open.guarded:
+        tx.emit(events.Left())
 
 
 def after_refusal(

@@ -612,6 +612,11 @@ def new_fields_wait_for_the_next_probe(*_):
     return False
 
 
+@mutant("a withdrawn owner makes way for an activity that waits", guarded)
+def a_withdrawn_owner_stays(*_):
+    pass
+
+
 def hunt(name, monkeypatch, seeds):
     """The first of these seeds that catches a mutant."""
     mutant = MUTANTS[name]

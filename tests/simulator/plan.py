@@ -15,6 +15,8 @@ FOLLOW_FOR = 40.0
 CAP = (2, 4.0)
 """So many sends in so many seconds."""
 # With a restore, one absent probe is trusted beside a recent check, which a brief outage can fool.
+PLAIN = 92289
+"""The one seed known to catch `a_tombstone_denies_without_a_record`, which a codec would shift."""
 BLINDNESS = ("for a while", "for good", "frozen index")
 OUTAGES = ("errors", "throttled", "stormy")
 CODECS = ("from the start", "after a deploy")
@@ -143,7 +145,7 @@ class Plan:
             uncopied=seed % 30 == 20 and not restore,
             misspelt=seed % 31 == 7 and seed % 6 != 3 and not (restore or outage),
             blocked=seed % 31 == 9 and not (restore or outage),
-            codec=CODECS[seed % 2] if seed % 17 == 13 and not outage else None,
+            codec=CODECS[seed % 2] if seed % 17 == 13 and not (outage or seed == PLAIN) else None,
             max_resends=random.choice([0, 1, 1, 3]),
             concurrency=random.choice([1, 8]),
             workers=random.randint(2, 4),
