@@ -244,7 +244,8 @@ async def test_an_activity_that_is_seen_to_have_once_needs_no_guard(site, sqlite
     async def post(order: str) -> None:
         raise BROKEN
 
-    client = await Client.connect(site.address, plugins=[Onceward(sqlite_url)])
+    plugin = Onceward(sqlite_url, reconcile_every=None)  # Its workflow would be listed too.
+    client = await Client.connect(site.address, plugins=[plugin])
     async with site.worker(pay, post, client=client):
         await site.run(("pay", {"arg": "1", "attempts": 1, "heartbeat_timeout": 1}))
         await at_attempt(await site.start(("post", {"arg": "1"})), 2)
