@@ -247,7 +247,7 @@ async def test_an_activity_that_is_seen_to_have_once_needs_no_guard(site, sqlite
     plugin = Onceward(sqlite_url, reconcile_every=None)  # Its workflow would be listed too.
     client = await Client.connect(site.address, plugins=[plugin])
     async with site.worker(pay, post, client=client):
-        await site.run(("pay", {"arg": "1", "attempts": 1, "heartbeat_timeout": 1}))
+        await site.run(("pay", {"arg": "1", "attempts": 1, "start_to_close_timeout": 4}))
         await at_attempt(await site.start(("post", {"arg": "1"})), 2)
     await site.listed(1, running=1)
     counts, text = await site.counts(), (await site.command()).stdout
