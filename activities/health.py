@@ -23,7 +23,7 @@ _OUTAGES = (RPCStatusCode.UNAVAILABLE, RPCStatusCode.DEADLINE_EXCEEDED, RPCStatu
 
 class Health:
     def __init__(self, ledger: Ledger) -> None:
-        self._ledger, self._process = ledger, f"{os.getpid()}@{socket.gethostname()}"
+        self._ledger, self._process = ledger, process_name()
         self._failures: dict[str, JobFailure] = {}
         self.jobs: set[str] = set()
         """All that have been tried."""
@@ -76,6 +76,11 @@ class Health:
         if jobs != before or (jobs and now > at + failures.FRESH / 3):
             await self._ledger.run(failures.publish, self._process, failing)
             self._published = (jobs, now)
+
+
+def process_name() -> str:
+    """How the ledger names this process to an operator."""
+    return f"{os.getpid()}@{socket.gethostname()}"
 
 
 def _is_outage(error: Exception) -> bool:

@@ -210,7 +210,7 @@ def _compare(
         why = "it exists under another of its references, which the ledger has not seen arrive"
         report.differing.append(_item(record, unexpected, why))
 
-    known_ids = set(record.object_ids)
+    known_ids = record.object_ids
     if not current:
         report.agreed += bool(rows) and not (unexpected or doubled)
     elif clash := _clash(record, current, claimants):

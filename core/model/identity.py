@@ -16,7 +16,6 @@ from onceward.core.model.stored import Frozen
 from onceward.core.values import MAX_NAME, check_text, check_value
 
 CASELESS = " (caseless)"
-SALTED = "salted:"
 REFERENCE = re.compile(r"ow_([0-9a-f]{32})(?:_([1-9][0-9]{0,8}))?")
 
 
@@ -84,7 +83,7 @@ def stamp_of(reference: str, style: str | None) -> str:
 
 def salted_id(object_id: str, salt: str) -> str:
     """What the ledger has in place of an id that a codec must cover."""
-    return SALTED + values.salted(values.digest(object_id), salt)[:32]
+    return "salted:" + values.salted(values.digest(object_id), salt)[:32]
 
 
 def mentions(text: str, stamp: str) -> bool:
