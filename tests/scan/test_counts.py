@@ -281,3 +281,14 @@ async def test_what_a_cancel_or_a_termination_cuts_short(site):
         await site.listed(2)
     assert await site.counts() == {"under_way": (1, 0, 0, 1)}
     assert "erased any earlier attempts: 1" in (await site.command()).stdout
+
+
+async def test_an_activity_cancelled_between_attempts_in_a_workflow_that_goes_on(site):
+    async with site.worker(scripted("waiting", BROKEN), scripted("next")):
+        handle = await site.start(("waiting", {"pause": 3600}), "next")
+        await at_attempt(handle, 2)
+        await handle.cancel()
+        await handle.result()
+    await site.listed(1)
+    assert await site.counts() == {"next": (1, 0, 0, 0)}
+    assert "erased any earlier attempts: 1" in (await site.command()).stdout
