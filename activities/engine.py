@@ -6,9 +6,10 @@ import logging
 import math
 import secrets
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
+
+from msgspec.structs import replace
 
 from onceward.activities import calls, object_ids, tracing
 from onceward.activities.health import Health
@@ -340,7 +341,9 @@ class Engine:
             if answer.id and route.declaration.probes:
                 receipt = (route.destination, answer.id)
         failed = isinstance(answer, Ambiguous | NotSent)
-        read_set = ReadSet(fields=False, failure=failed, receipt=receipt, salt=claim.salt)
+        read_set = ReadSet(
+            fields=False, failure=failed, receipt=receipt, salt=claim.salt, claim=claim
+        )
         change = partial(
             evidence.record_answer, route=route, claim=claim, answer=answer, requests=requests
         )

@@ -1,11 +1,11 @@
 """One transaction, shared by the changes of many callers."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
+from msgspec import Struct, field
 from sqlalchemy import Connection, delete, update
 from sqlmodel import col
 
@@ -15,14 +15,14 @@ from onceward.core.model.events import Entry
 from onceward.core.model.fold import apply
 from onceward.core.model.record import Record, Source
 from onceward.core.model.states import OPEN, Attention, Hold
-from onceward.core.model.stored import FORMAT
 from onceward.core.protocol import pruning, reversal
 from onceward.core.protocol.next_actions import Claim, Result
 from onceward.core.protocol.transaction import NotDecoded, Transaction
-from onceward.ledger import alerts, keys, rows, tombstones, witnesses
+from onceward.core.rules import rule
+from onceward.ledger import alerts, keys, reads, rows, tombstones, witnesses
 from onceward.ledger.codec import LATE, Codec, Memo, Needed, is_encoded, is_late, is_lost
-from onceward.ledger.database import Database
-from onceward.ledger.shared import ReadSet, Shared, Work
+from onceward.ledger.database import Database, Insert
+from onceward.ledger.shared import Needs, ReadSet, Shared
 from onceward.ledger.tables import EffectRow, EventRow, KeyRow, PayloadRow, TombstoneRow
 from onceward.ledger.watermarks import KnownWatermarks
 
@@ -31,30 +31,23 @@ RECONCILER_GRACE = 2.0
 RECONCILER_GRACE_HELD = 6.0
 """For what an outage holds, whose driver starts later."""
 _PLAIN = ReadSet()
+_URGENT = frozenset([*get_args(events.Action), events.Notified])
 
 _UPSERT = """
-    ON CONFLICT (effect_id) DO UPDATE SET version = excluded.version, state = excluded.state,
+    ON CONFLICT (number) DO UPDATE SET version = excluded.version, state = excluded.state,
         attention = excluded.attention, visit_at = excluded.visit_at, record = excluded.record,
         witness = excluded.witness, witness_at = excluded.witness_at
-    WHERE onceward_effects.version <= excluded.version
-    RETURNING effect_id, number
+    WHERE onceward_effects.effect_id = excluded.effect_id
+        AND onceward_effects.version <= excluded.version
 """
 _FILLING = f"""
     ON CONFLICT (effect, digest) DO UPDATE SET body = excluded.body
     WHERE substr(onceward_payloads.body, 1, {len(LATE)}) = '{LATE}'
 """
-# The last row gives the next number, if the highest is a tombstone's: SQLite would use that again.
-_TOMBSTONES = f"""
-    SELECT {", ".join(tombstones.COLUMN_NAMES)} FROM onceward_stubs
-    WHERE short {{wanted}} UNION ALL SELECT (
-        SELECT max(number) + 1 FROM onceward_stubs
-        WHERE number > (SELECT coalesce(max(number), 0) FROM onceward_effects)
-    ), NULL, NULL, NULL, NULL, NULL
-"""
+_PAYLOADS = "SELECT effect, digest, body FROM onceward_payloads WHERE effect {wanted}"
 
 
-@dataclass(slots=True)
-class Write:
+class Write(Struct):
     effect_id: str
     change: Callable[[Transaction], Any]
     read_set: ReadSet = _PLAIN
@@ -62,11 +55,13 @@ class Write:
 
     @property
     def locks(self) -> list[str]:
-        names = [self.effect_id]
-        if capped := self.read_set.capped:
+        read_set, names = self.read_set, [self.effect_id]
+        if capped := read_set.capped:
             names.append(f"cap:{capped}")
-        if intent := self.read_set.intent:  # So that of two look-alikes, one sees the other.
+        if intent := read_set.intent:  # So that of two look-alikes, one sees the other.
             names.append(lookalikes.spelling(intent.subject.identity.values()))
+        for destination, id_ in filter(None, (*read_set.objects, read_set.receipt)):
+            names.append(f"object {destination} {id_}")
         return names
 
 
@@ -77,41 +72,40 @@ class Linked(Exception):
         self.effect_ids = effect_ids
 
 
-@dataclass(slots=True)
-class _Effect:
+class _Effect(Struct):
     record: Record
-    row: Sequence[Any] | None = None
+    number: int
+    row: reads.EffectRow | None = None
     """As it was read, if it was there."""
-    entries: list[Entry] = field(default_factory=list)
-    payloads: dict[str, str] = field(default_factory=dict)
-    """By digest, those that are plain, decoded or new."""
-    bodies: dict[str, str] = field(default_factory=dict)
-    """By digest, as they were read."""
-    new_bodies: dict[str, str] = field(default_factory=dict)
-    visit_at: float | None = None
     tombstone: tuple[Sequence[Any], Entry] | None = None
     """Its row and its one event, if it is pruned."""
-    attention_before: Attention | None = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.attention_before = self.record.attention
-
-    @property
-    def payload(self) -> str | None:
-        return self.payloads.get(self.record.binding.digest) if self.record.binding else None
+    attention_before: Attention | None = None
+    entries: list[Entry] = []
+    payloads: dict[str, str] = {}
+    """By digest, those that are plain, decoded or new."""
+    bodies: dict[str, str] = {}
+    """By digest, as they were read."""
+    new_bodies: dict[str, str] = {}
+    visit_at: float | None = None
+    changes: int = 0
+    claim: str | None = None
+    """The token of a claim that was its only change, so that nobody else has its record."""
 
     @property
     def changed(self) -> bool:
         """It has new events, a new visit or a late payload, or its row is of an older format."""
         if self.tombstone:
             return any(pruning.must_be_stored(entry.event) for entry in self.entries)
-        current = self.row is None or self.row[2].startswith(f'{{"format":{FORMAT},')
-        late = any(is_late(self.bodies.get(digest, "")) for digest in self.new_bodies)
-        return bool(self.entries or self.visit_at or late) or not current
+        return bool(
+            self.entries
+            or self.visit_at
+            or any(is_late(self.bodies.get(digest, "")) for digest in self.new_bodies)
+            or (self.row and rows.is_outdated(self.row.record))
+        )
 
 
 class Batch:
-    """Reads what the changes need in a few statements, runs them in order, and writes the sum."""
+    """Reads what the changes need, runs them in order, and writes the sum."""
 
     def __init__(
         self,
@@ -127,72 +121,92 @@ class Batch:
         self._database, self._connection, self._now = database, connection, now
         self._writes, self._codec = writes, codec
         self.settled: list[Record] = []
-        self._next_number: int | None = None
-        self._effects = self._read_effects(linked)
-        asking = [write.read_set.caller for write in writes]
-        links = [it.reverses for it in (*(e.record for e in self._effects.values()), *asking) if it]
-        if more := {link.effect_id for link in links if link} - {
-            *linked,
-            *(w.effect_id for w in writes),
-        }:
+        asked = [(id_, _PLAIN) for id_ in linked] + [(it.effect_id, it.read_set) for it in writes]
+        # What each effect needs depends on its record. Most are new, or come with their claim.
+        claims = {id_: read_set.claim for id_, read_set in asked if read_set.claim}
+        records = {
+            id_: claims[id_].record if id_ in claims else Record.blank(id_) for id_, _ in asked
+        }
+        needs = Needs([(records[id_], read_set) for id_, read_set in asked], known)
+        found = reads.read(database, connection, records, needs.wanted)
+        self._effects = self._read_effects(records, claims, found)
+        if any(self._effects[id_].record is not record for id_, record in records.items()):
+            needs = Needs([(self._effects[id_].record, it) for id_, it in asked], known)
+            found = reads.read(database, connection, (), needs.wanted)
+        links = {
+            it.reverses.effect_id
+            for record, read_set in needs.work
+            for it in (record, read_set.caller)
+            if it and it.reverses
+        }
+        if more := links - records.keys():
             raise Linked(more)
-        self._read_payloads()
-        work: list[Work] = [(self._effects[id_].record, _PLAIN, None) for id_ in linked]
-        for write in writes:
-            effect = self._effects[write.effect_id]
-            work.append((effect.record, write.read_set, effect.payload))
-        self.shared = Shared(database, connection, now, known, codec, work)
+        payloads = self._read_payloads()
+        self.shared = Shared(database, connection, now, known, codec, needs, found, payloads)
 
     def run(self) -> list[Any]:
         """Each change's result, or its exception. A change that raises leaves no trace."""
         results = [self._run(write) for write in self._writes]
-        if changed := [effect for effect in self._effects.values() if effect.changed]:
-            self._store(changed)
-        if alerting := [it.record for it in changed if it.record.attention != it.attention_before]:
-            alerts.note(self._database, self._connection, alerting)
-        self.shared.store()
+        self._store([effect for effect in self._effects.values() if effect.changed])
         return results
 
     @property
     def changes(self) -> list[tuple[Record, list[Entry]]]:
         return [(each.record, each.entries) for each in self._effects.values() if each.entries]
 
-    def _read_effects(self, linked: Collection[str]) -> dict[str, _Effect]:
-        ids = list(dict.fromkeys([*(write.effect_id for write in self._writes), *linked]))
-        query = "SELECT number, effect_id, record FROM onceward_effects WHERE effect_id {wanted}"
-        found = {row[1]: row for row in self._database.select(self._connection, query, ids)}
-        stored = rows.records(self._connection, found.values())
-        effects = {
-            id_: _Effect(stored.get(id_) or Record.blank(id_), found.get(id_)) for id_ in ids
-        }
-        if unseen := {id_ for id_ in ids if id_ not in found and tombstones.is_id(id_)}:
-            listed = self._database.select(
-                self._connection, _TOMBSTONES, [*map(tombstones.short, unseen)]
-            )
-            self._next_number = listed.pop([row[1] for row in listed].index(None))[0]
-            for id_, row in tombstones.named(listed, unseen).items():
-                record, entry = tombstones.read(row)
-                effects[id_] = _Effect(record, tombstone=(row, entry))
+    def _read_effects(
+        self, expected: Mapping[str, Record], claims: Mapping[str, Claim], found: reads.Found
+    ) -> dict[str, _Effect]:
+        stored = {row.effect_id: row for row in found.effects}
+        unknown = [it for it in found.effects if not _is_current(claims.get(it.effect_id), it)]
+        records = self._records(unknown)
+        pruned = (
+            tombstones.of(self._connection, expected.keys() - stored) if found.any_tombstone else {}
+        )
+        effects, numbers = {}, iter(found.numbers)
+        for id_, record in expected.items():
+            if row := stored.get(id_):
+                effect = _Effect(records.get(id_, record), row.number, row)
+            elif tombstone := pruned.get(id_):
+                rehydrated, entry = tombstones.read(tombstone)
+                effect = _Effect(rehydrated, tombstone[0], None, (tombstone, entry))
+            else:  # A restore may have lost a claim.
+                effect = _Effect(Record.blank(id_) if id_ in claims else record, next(numbers))
+            effect.attention_before = effect.record.attention
+            effects[id_] = effect
         return effects
 
-    def _read_payloads(self) -> None:
+    def _records(self, listed: Sequence[reads.EffectRow]) -> dict[str, Record]:
+        records = rows.records(self._connection, listed)
+        for row in listed:  # Without its claim, an effect would look unsent.
+            if row.effect_id not in records or records[row.effect_id].version != row.version:
+                raise RuntimeError(f"effect {row.effect_id[:12]} has lost some of its events")
+        return records
+
+    def _read_payloads(self) -> dict[str, str]:
+        """Returns the fields that stand, by effect id."""
         wanted = {
-            effect.row[0]: effect
+            effect.number: effect
             for write in self._writes
             if (effect := self._effects[write.effect_id]).row
             and (write.read_set.fields or effect.record.proof or self._codec.present)
         }
-        if wanted:
-            query = "SELECT effect, digest, body FROM onceward_payloads WHERE effect {wanted}"
-            for number, digest, body in self._database.select(self._connection, query, [*wanted]):
-                wanted[number].bodies[digest] = body
-                if not is_encoded(body):
-                    wanted[number].payloads[digest] = body
+        if not wanted:
+            return {}
+        for number, digest, body in self._database.select(self._connection, _PAYLOADS, [*wanted]):
+            wanted[number].bodies[digest] = body
+            if not is_encoded(body):
+                wanted[number].payloads[digest] = body
         for write in self._writes:
             effect, decoded = self._effects[write.effect_id], write.memo.decoded
             for digest, body in effect.bodies.items() if decoded else ():
                 if text := decoded.get(body):
                     effect.payloads[digest] = text
+        return {
+            it.record.effect_id: it.payloads[binding.digest]
+            for it in wanted.values()
+            if (binding := it.record.binding) and binding.digest in it.payloads
+        }
 
     def _transaction(self, effect: _Effect, write: Write) -> Transaction:
         read_set, salt = write.read_set, write.read_set.salt
@@ -201,20 +215,23 @@ class Batch:
             salt = self.shared.salt(effect_type) if effect_type else fetched or ""
             if salt is None and fetched == "":  # No worker declares the type, so it can have none.
                 salt = ""
-        bodies = {} if read_set.without_codec else effect.bodies
-        encoded = [digest for digest, body in bodies.items() if not is_lost(body, self._now)]
+        encoded = []
+        if effect.bodies and not read_set.without_codec:
+            encoded = [it for it, body in effect.bodies.items() if not is_lost(body, self._now)]
         shared = self.shared.shared
         return Transaction(effect.record, self._now, shared, effect.payloads, encoded, salt)
 
     def _bodies(self, effect: _Effect, write: Write, tx: Transaction) -> dict[str, str]:
         """What to store of the payloads that a change has added."""
-        new = {
-            digest: text
-            for digest, text in tx.payloads.items()
-            if is_late(effect.bodies.get(digest, LATE))
-            and is_late(effect.new_bodies.get(digest, LATE))
-            and (tx.entries or digest in effect.bodies)
-        }
+        new = tx.payloads
+        if effect.bodies or effect.new_bodies or not tx.entries:
+            new = {
+                digest: text
+                for digest, text in new.items()
+                if is_late(effect.bodies.get(digest, LATE))
+                and is_late(effect.new_bodies.get(digest, LATE))
+                and (tx.entries or digest in effect.bodies)
+            }
         if not (new and (self._codec.of_worker or (self._codec.present and tx.salt))):
             return new
         encoded = write.memo.encoded
@@ -227,6 +244,7 @@ class Batch:
         effect = self._effects[write.effect_id]
         tx, before = self._transaction(effect, write), effect.record.state
         effect_type = write.read_set.effect_type(effect.record)
+        effect.changes, effect.claim = effect.changes + 1, None
         try:
             result = write.change(tx)
             if self._why_held and (
@@ -241,7 +259,7 @@ class Batch:
                     raise Needed(salt_of=named)
             effect.new_bodies |= self._bodies(effect, write, tx)
         except Exception as error:
-            stored = rows.records(self._connection, [effect.row] if effect.row else [])
+            stored = self._records([effect.row] if effect.row else [])
             rehydrated = tombstones.record(effect.tombstone[0]) if effect.tombstone else None
             effect.record = (
                 rehydrated or stored.get(write.effect_id) or Record.blank(write.effect_id)
@@ -254,86 +272,92 @@ class Batch:
                 return Needed(salt_of=effect_type)
             return Needed(decode=[effect.bodies[error.digest]])
         effect.entries += tx.entries
+        if effect.changes == 1 and isinstance(result, Claim):
+            effect.claim = result.token
         self.shared.note(tx, write.read_set)
-        if tx.entries and tx.entries[-1].state not in (before, None, *OPEN):
+        if (state := effect.record.state) and state is not before and state not in OPEN:
             self.settled.append(effect.record)
         effect.payloads, effect.visit_at = tx.payloads, tx.visit_at or effect.visit_at
         if tx.entries and (link := effect.record.reverses):
             self._run(Write(link.effect_id, partial(reversal.follow, undoer=effect.record)))
         return result
 
-    def _numbered(self, changed: list[_Effect], new: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """The rows whose numbers are not left to the database. A tombstone keeps its own."""
-        reusing, back = self._connection.dialect.name == "sqlite", []
-        for effect, row in zip(changed, new, strict=True):
-            if effect.tombstone:
-                back.append(row.setdefault("number", effect.tombstone[0][0]))
-            elif reusing and self._next_number and not effect.row:
-                row["number"], self._next_number = self._next_number, None
-        if back:
-            self._connection.execute(delete(TombstoneRow).where(col(TombstoneRow.number).in_(back)))
-        return [row for row in new if "number" in row]
-
     def _store(self, changed: list[_Effect]) -> None:
         database, connection = self._database, self._connection
-        new = [_effect_row(effect, self._now) for effect in changed]
-        numbered = self._numbered(changed, new)
-        numbers: dict[str, int] = {}
-        for some in (numbered, [row for row in new if "number" not in row]):
-            numbers |= database.insert(connection, EffectRow, some, _UPSERT) if some else []
-        if len(numbers) != len(changed):
-            raise RuntimeError("an effect changed while it was locked")
-        history, payloads, key_rows, erased = [], [], [], []
+        effects, history, payloads, key_rows, alerting = [], [], [], [], []
         for effect in changed:
-            number = numbers[effect.record.effect_id]
-            first = [effect.tombstone[1]] if effect.tombstone else []
-            history += [_event_row(number, entry) for entry in (*first, *effect.entries)]
-            payloads += [
-                {"effect": number, "digest": digest, "body": body}
-                for digest, body in effect.new_bodies.items()
-            ]
-            found_by = keys.of(effect.record, effect.entries, first=not effect.row)
-            key_rows += [{"value": value, "effect": number} for value in found_by]
-            if effect.row and any(isinstance(e.event, events.Named) for e in effect.entries):
+            number, record, entries = effect.number, effect.record, effect.entries
+            kinds, attention = {type(entry.event) for entry in entries}, record.attention
+            effects.append(_effect_row(effect, kinds, attention, self._now))
+            for entry in [effect.tombstone[1], *entries] if effect.tombstone else entries:
+                history.append(_event_row(number, entry))
+            for digest, body in effect.new_bodies.items():
+                payloads.append({"effect": number, "digest": digest, "body": body})
+            for value in keys.of(record, entries, first=not effect.row):
+                key_rows.append({"value": value, "effect": number})
+            if attention is not effect.attention_before:
+                alerting.append(record)
+            if effect.row and events.Named in kinds:
                 # Not in the upsert, which would then rewrite this index at every change.
                 row = update(EffectRow).where(col(EffectRow.number) == number)
-                connection.execute(row.values(destination=effect.record.destination))
-            if effect.record.erased and not effect.record.given_result:
-                erased.append(number)
-        for table, new, suffix in (
-            (EventRow, history, ""),
-            (PayloadRow, payloads, _FILLING),
-            (KeyRow, key_rows, "ON CONFLICT DO NOTHING"),
-        ):
-            for start in range(0, len(new), 2000):  # SQLite limits a statement's parameters.
-                database.insert(connection, table, new[start : start + 2000], suffix)
-        if erased:
+                connection.execute(row.values(destination=record.destination))
+        if back := [it.number for it in changed if it.tombstone]:
+            connection.execute(delete(TombstoneRow).where(col(TombstoneRow.number).in_(back)))
+        written = database.write(
+            connection,
+            Insert(EffectRow, effects, _UPSERT),
+            Insert(EventRow, history),
+            Insert(PayloadRow, payloads, _FILLING),
+            Insert(KeyRow, key_rows, "ON CONFLICT DO NOTHING"),
+            *self.shared.store(),
+        )
+        if written != len(changed):
+            raise RuntimeError("an effect changed while it was locked")
+        if erased := [
+            it.number for it in changed if it.record.erased and not it.record.given_result
+        ]:
             connection.execute(delete(PayloadRow).where(col(PayloadRow.effect).in_(erased)))
+        if alerting:
+            alerts.note(database, connection, alerting)
 
 
-def _effect_row(effect: _Effect, now: float) -> dict[str, Any]:
-    record = effect.record
-    sends, proof = record.witness, record.proof
+@rule("a claim's record serves only while nothing has followed the claim")
+def _is_current(claim: Claim | None, row: reads.EffectRow) -> bool:
+    """The version alone would not do: after a restore, another claim may have the same one."""
+    return (
+        claim is not None
+        and claim.record.version == row.version
+        and rows.outline(row.record).claim == claim.token
+    )
+
+
+def _effect_row(
+    effect: _Effect, kinds: set[type[events.Event]], attention: Attention | None, now: float
+) -> dict[str, Any]:
+    record, visit_at = effect.record, effect.visit_at
+    subject, proof = record.subject, record.proof
+    sends = record.witness if proof else None
     # What a probe has found needs no time to show, and may have been found long after its send.
     shown_at = sends and proof and (proof.at if proof.source is Source.REPLY else sends.first_at)
-    urgent = any(
-        isinstance(entry.event, events.Signed | events.Notified) for entry in effect.entries
-    )
-    state, attention, visit_at = record.state, record.attention, effect.visit_at
-    if effect.entries or visit_at is None:
+    if not record.needs_reconciler or (visit_at == math.inf and not kinds):
+        visit_at = None
+    elif not kinds.isdisjoint(_URGENT):
+        visit_at = now
+    elif kinds or visit_at is None:
         grace = RECONCILER_GRACE_HELD if record.hold is Hold.BREAKER else RECONCILER_GRACE
-        visit_at = now + (0 if urgent else grace)
+        visit_at = now + grace
     return {
-        "effect_id": record.effect_id,
+        "number": effect.number,
+        "effect_id": subject.effect_id,
         "version": record.version,
-        "effect_type": record.subject.effect_type,
-        "scope": record.subject.scope,
+        "effect_type": subject.effect_type,
+        "scope": subject.scope,
         "destination": record.destination,
-        "state": state and state.value,
-        "attention": attention and attention.value,
+        "state": record.state and str(record.state),
+        "attention": attention and str(attention),
         "created_at": record.created_at,
-        "visit_at": visit_at if record.needs_reconciler and visit_at < math.inf else None,
-        "record": rows.encode(record),
+        "visit_at": visit_at,
+        "record": rows.stored_form(record, effect.claim),
         "witness": sends and witnesses.place(record.destination, sends.account),
         "witness_at": shown_at,
     }
@@ -344,6 +368,6 @@ def _event_row(number: int, entry: Entry) -> dict[str, Any]:
         "effect": number,
         "version": entry.version,
         "at": entry.at,
-        "state": entry.state and entry.state.value,
+        "state": entry.state and str(entry.state),
         "body": rows.encode(entry.event),
     }

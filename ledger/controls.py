@@ -14,6 +14,14 @@ from onceward.ledger.database import Database
 from onceward.ledger.tables import ControlRow
 
 _COLUMNS = ("kind", "target", "name", "placed_by", "placed_reason", "placed_at", "lifted_at")
+_LIVE = f"""
+    SELECT {", ".join(_COLUMNS)} FROM onceward_controls
+    WHERE (lifted_at IS NULL OR kind = 'restore')
+"""
+BEARING = f"""
+    {_LIVE} AND target IN ('all', 'type', 'scope', 'destination') UNION ALL
+    {_LIVE} AND target IN ('effect', 'grant', 'branch') AND name {{wanted}}
+"""
 
 
 def _control(row: Sequence[Any]) -> Control:
@@ -25,14 +33,8 @@ def bearing(
     connection: Connection, database: Database, names: Sequence[str] = ()
 ) -> dict[tuple[Target, str], list[Control]]:
     """The broad controls, which are few, and those on the named effects, grants and branches."""
-    columns = ", ".join(_COLUMNS)
-    live = f"SELECT {columns} FROM onceward_controls WHERE (lifted_at IS NULL OR kind = 'restore')"
-    query = (
-        f"{live} AND target IN ('all', 'type', 'scope', 'destination') UNION ALL "
-        f"{live} AND target IN ('effect', 'grant', 'branch') AND name {{wanted}}"
-    )
     found: dict[tuple[Target, str], list[Control]] = {}
-    for control in map(_control, database.select(connection, query, names)):
+    for control in map(_control, database.select(connection, BEARING, names)):
         found.setdefault((control.target, control.name), []).append(control)
     return found
 

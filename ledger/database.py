@@ -8,8 +8,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from importlib import import_module
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 from filelock import FileLock
@@ -35,7 +36,15 @@ _LEDGERS = """
 """
 
 
+class Insert(NamedTuple):
+    table: type[Table]
+    rows: Rows
+    on_conflict: str = ""
+
+
 class Database(ABC):
+    PARAMETER: ClassVar[str]
+    JSON_ARRAY: ClassVar[str]
     engine: Engine
     schema: str | None = None
     epoch: object = ""
@@ -65,16 +74,35 @@ class Database(ABC):
     def now(self, connection: Connection) -> float: ...
 
     @abstractmethod
-    def insert(
-        self, connection: Connection, table: type[Table], rows: Rows, suffix: str = ""
-    ) -> Found:
-        """Write many rows in one statement."""
+    def write(self, connection: Connection, *inserts: Insert) -> int:
+        """In as few statements as it allows. Returns how many rows the first has written."""
 
-    @abstractmethod
+    def insert(
+        self, connection: Connection, table: type[Table], rows: Rows, on_conflict: str = ""
+    ) -> int:
+        return self.write(connection, Insert(table, rows, on_conflict))
+
     def select(
         self, connection: Connection, query: str, wanted: Sequence[str] | Sequence[int]
     ) -> Found:
         """Run a query in which `{wanted}` stands for a membership test."""
+        test = self.one_of("bigint" if wanted and isinstance(wanted[0], int) else "text")
+        return self.execute(connection, query.format(wanted=test), _json(wanted))
+
+    @staticmethod
+    @abstractmethod
+    def one_of(kind: str) -> str:
+        """A test for membership of a JSON array, which is a parameter."""
+
+    @staticmethod
+    @abstractmethod
+    def rows_as_json(columns: str, source: str) -> str:
+        """A subquery for an array of arrays. SQLite would round a float."""
+
+    @staticmethod
+    @abstractmethod
+    def new_numbers(count: str) -> str:
+        """A subquery for an array of at least so many numbers for new effects."""
 
     @abstractmethod
     def durability(self, connection: Connection) -> dict[str, tuple[str, bool]]:
@@ -82,11 +110,16 @@ class Database(ABC):
 
     def execute(self, connection: Connection, sql: str, *parameters: object) -> Found:
         """Straight to the driver: SQLAlchemy's result objects cost more than this SQL does."""
+        return self._execute(connection, sql, parameters)[0]
+
+    def _execute(
+        self, connection: Connection, sql: str, parameters: Sequence[object]
+    ) -> tuple[Found, int]:
         driver: Any = connection.connection.driver_connection
         failure = self.engine.dialect.loaded_dbapi.Error
         try:
             cursor = driver.execute(sql, parameters)
-            return cursor.fetchall() if cursor.description else []
+            return cursor.fetchall() if cursor.description else [], cursor.rowcount
         except failure as error:
             if broken := getattr(driver, "closed", False):
                 connection.invalidate(error)
@@ -120,6 +153,9 @@ class Database(ABC):
 
 
 class SQLite(Database):
+    PARAMETER, JSON_ARRAY = "?", "json_array"
+    _ROWS_AT_ONCE = 2000  # It limits a statement's parameters.
+
     def __init__(self, url: URL, clock: Callable[[], float] = time.time) -> None:
         if url.database in (None, "", ":memory:"):
             raise ConfigError("the ledger must be a file, as in sqlite:///ledger.db")
@@ -187,22 +223,39 @@ class SQLite(Database):
     def now(self, connection: Connection) -> float:
         return self._clock()
 
-    def insert(
-        self, connection: Connection, table: type[Table], rows: Rows, suffix: str = ""
-    ) -> Found:
-        # Not executemany: that gives up the GIL for each row, and waits to get it back each time.
-        slots = ",".join([f"({','.join('?' * len(rows[0]))})"] * len(rows))
-        return self.execute(
-            connection,
-            f"INSERT INTO {table.__tablename__} ({','.join(rows[0])}) VALUES {slots} {suffix}",
-            *[value for row in rows for value in row.values()],
-        )
+    def write(self, connection: Connection, *inserts: Insert) -> int:
+        counts = [self._insert(connection, *each) for each in inserts]
+        return counts[0]
 
-    def select(
-        self, connection: Connection, query: str, wanted: Sequence[str] | Sequence[int]
-    ) -> Found:
-        test = "IN (SELECT value FROM json_each(?))"
-        return self.execute(connection, query.format(wanted=test), _json(wanted))
+    def _insert(self, connection: Connection, table: type[Table], rows: Rows, suffix: str) -> int:
+        # Not executemany: that gives up the GIL for each row, and waits to get it back each time.
+        count = 0
+        for start in range(0, len(rows), self._ROWS_AT_ONCE):
+            some = rows[start : start + self._ROWS_AT_ONCE]
+            slots = ",".join([f"({','.join('?' * len(rows[0]))})"] * len(some))
+            sql = f"INSERT INTO {table.__tablename__} ({','.join(rows[0])}) VALUES {slots} {suffix}"
+            count += self._execute(connection, sql, [*chain(*map(dict.values, some))])[1]
+        return count
+
+    @staticmethod
+    def one_of(kind: str) -> str:
+        return "IN (SELECT value FROM json_each(?))"
+
+    @staticmethod
+    def rows_as_json(columns: str, source: str) -> str:
+        return f"json((SELECT json_group_array(json_array({columns})) FROM {source}))"
+
+    @staticmethod
+    def new_numbers(count: str) -> str:
+        # By itself, SQLite would use a tombstone's number again.
+        return f"""json((
+            WITH RECURSIVE taken(last) AS (SELECT max(
+                (SELECT coalesce(max(number), 0) FROM onceward_effects),
+                (SELECT coalesce(max(number), 0) FROM onceward_stubs)
+            )), free(number) AS (
+                SELECT last + 1 FROM taken UNION ALL SELECT number + 1 FROM free LIMIT {count}
+            ) SELECT json_group_array(number) FROM free
+        ))"""
 
     def durability(self, connection: Connection) -> dict[str, tuple[str, bool]]:
         mode = connection.exec_driver_sql("PRAGMA journal_mode").scalar_one()
@@ -228,6 +281,7 @@ def copy_sqlite(source: Path, target: Path) -> None:
 
 
 class PostgreSQL(Database):
+    PARAMETER, JSON_ARRAY = "%s", "json_build_array"
     _CLOCK = "extract(epoch FROM clock_timestamp())::float8"
     # The server ends the transaction of a worker that freezes, so its locks don't stop the others.
     _LOCK = f"""
@@ -348,23 +402,32 @@ class PostgreSQL(Database):
         now: float = connection.exec_driver_sql(f"SELECT {self._CLOCK}").scalar_one()
         return now
 
-    def insert(
-        self, connection: Connection, table: type[Table], rows: Rows, suffix: str = ""
-    ) -> Found:
-        columns = ",".join(rows[0])
-        return self.execute(
-            connection,
-            f"INSERT INTO {table.__tablename__} ({columns}) SELECT {columns} "
-            f"FROM json_populate_recordset(NULL::{table.__tablename__}, %s::json) {suffix}",
-            _json(rows),
+    def write(self, connection: Connection, *inserts: Insert) -> int:
+        if not (given := [each for each in inserts if each.rows]):
+            return 0
+        first, *others = (
+            f"INSERT INTO {table.__tablename__} ({','.join(rows[0])}) SELECT {','.join(rows[0])} "
+            f"FROM json_populate_recordset(NULL::{table.__tablename__}, %s::json) {suffix}"
+            for table, rows, suffix in given
         )
+        beside = ", ".join(f"also_{number} AS ({sql})" for number, sql in enumerate(others))
+        parameters = [_json(each.rows) for each in (*given[1:], given[0])]
+        sql = f"WITH {beside} {first}" if beside else first
+        count = self._execute(connection, sql, parameters)[1]
+        return count if inserts[0].rows else 0
 
-    def select(
-        self, connection: Connection, query: str, wanted: Sequence[str] | Sequence[int]
-    ) -> Found:
-        kind = "bigint" if wanted and isinstance(wanted[0], int) else "text"
-        test = f"= ANY(ARRAY(SELECT json_array_elements_text(%s::json)::{kind}))"
-        return self.execute(connection, query.format(wanted=test), _json(wanted))
+    @staticmethod
+    def one_of(kind: str) -> str:
+        return f"= ANY(ARRAY(SELECT json_array_elements_text(%s::json)::{kind}))"
+
+    @staticmethod
+    def rows_as_json(columns: str, source: str) -> str:
+        return f"(SELECT coalesce(json_agg(json_build_array({columns})), '[]') FROM {source})"
+
+    @staticmethod
+    def new_numbers(count: str) -> str:
+        series = f"generate_series(1, {count})"
+        return f"to_json(ARRAY(SELECT nextval('onceward_effects_number_seq') FROM {series}))"
 
     def durability(self, connection: Connection) -> dict[str, tuple[str, bool]]:
         self.lock(connection, ())  # As our commits have them.

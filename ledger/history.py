@@ -98,20 +98,24 @@ def page(
 def drifted(connection: Connection, limit: int | None) -> tuple[int, list[str]]:
     """How many of the newest effects were checked, and those whose row differs from their fold."""
     checked, wrong = 0, []
-    query = select(*rows.RECORD_COLUMNS, col(EffectRow.version), col(EffectRow.state))
+    query = select(*rows.RECORD_COLUMNS, col(EffectRow.state))
     query = page = query.order_by(col(EffectRow.number).desc()).limit(500)
     while (limit is None or checked < limit) and (found := connection.execute(page).all()):
-        cached = rows.records(connection, (row[:3] for row in found))
+        cached = rows.records(connection, (row[:4] for row in found))
         entries = rows.entries(connection, [row.number for row in found])
         # An effect that moved on between the two reads is compared as it stood at the first.
-        versions = search.versions(connection, list(cached))
+        versions = search.versions(connection, [row.effect_id for row in found])
         for row in found:
-            record, events = cached[row.effect_id], entries[row.number]
+            record, events = cached.get(row.effect_id), entries[row.number]
             if row.effect_id in versions:
                 checked += 1
                 behind = events and events[-1].version > versions.get(row.effect_id, 0)
                 folded = fold(row.effect_id, [it for it in events if it.version <= row.version])
-                if behind or folded != record or folded.state != row.state:
+                if (
+                    behind
+                    or folded != record
+                    or (folded.version, folded.state) != (row.version, row.state)
+                ):
                     wrong.append(row.effect_id)
         page = query.where(col(EffectRow.number) < found[-1].number)
     return checked, wrong

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequen
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import partial
+from itertools import chain
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from sqlalchemy import Connection
@@ -235,9 +236,9 @@ class Ledger:
 
         def transact(linked: frozenset[str] = frozenset()) -> list[Any]:
             nonlocal committing
-            locks = [name for write in writes for name in write.locks]
+            locks = (name for write in writes for name in write.locks)  # SQLite reads none.
             try:
-                with self.database.writing([*locks, *linked]) as (connection, now):
+                with self.database.writing(chain(locks, linked)) as (connection, now):
                     epoch, known = self.database.epoch, self.watermarks
                     if known.must_consult(epoch) and self._clock() >= self._consult_at:
                         raise _Reconnected(epoch)

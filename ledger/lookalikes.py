@@ -21,16 +21,17 @@ _KEYED = "SELECT value, effect FROM onceward_keys WHERE value {wanted}"
 class Lookalikes:
     """For the requests that may open an effect, within one transaction."""
 
-    def __init__(self, intents: Iterable[Intent], held: Mapping[str, str]) -> None:
+    def __init__(self, opening: Iterable[tuple[Intent, str]], held: Mapping[str, str]) -> None:
+        """Each comes with its own key."""
         self._keys: dict[str, list[str]] = {}
         self._searches: dict[str, list[search.Filter]] = {}
         self._by_key: dict[str, Candidates] = {}
         self.locks: set[str] = set()
         """For names with other fields. They are taken second, so none is named as a first is."""
-        for intent in intents:
-            subject = intent.subject
-            self._keys[subject.effect_id] = [lookalikes.key_of(subject)]
-            for name in renames.alias_facts(intent):
+        self._renamed = any(name.startswith(renames.ALIASES) for name in held)
+        for intent, key in opening:
+            self._keys[intent.subject.effect_id] = [key]
+            for name in renames.alias_facts(intent.subject) if self._renamed else ():
                 for alias in renames.decoded(held.get(name)):
                     self._add(intent, alias)
 
@@ -51,20 +52,23 @@ class Lookalikes:
             wanted = search.Filter(max(same + spare, key=len), None, alias.effect_type, scope)
             self._searches.setdefault(subject.effect_id, []).append(wanted)
 
-    def read(self, database: Database, connection: Connection) -> dict[str, list[Candidates]]:
-        """By effect id."""
+    def read(
+        self, database: Database, connection: Connection, *, any_key: bool
+    ) -> dict[str, list[Candidates]]:
+        """By effect id. `any_key` is false if the ledger has none of their own keys."""
         self._by_key = {key: {} for keys in self._keys.values() for key in keys}
-        if self._by_key and (found := database.select(connection, _KEYED, [*self._by_key])):
+        asks = self._by_key and (any_key or self._renamed)
+        if asks and (found := database.select(connection, _KEYED, [*self._by_key])):
             records = search.numbered(connection, {number for _, number in found})
             for key, number in sorted(found):
                 self._by_key[key][records[number].effect_id] = records[number]
-        return {
-            effect_id: [*map(self._by_key.__getitem__, keys), *self._found(connection, effect_id)]
-            for effect_id, keys in self._keys.items()
-        }
+        groups = {id_: [*map(self._by_key.__getitem__, keys)] for id_, keys in self._keys.items()}
+        for effect_id in self._searches:
+            groups[effect_id] += self._found(connection, effect_id)
+        return groups
 
     def _found(self, connection: Connection, effect_id: str) -> Iterator[Candidates]:
-        for wanted in self._searches.get(effect_id, ()):
+        for wanted in self._searches[effect_id]:
             yield {it.effect_id: it for it in search.find(connection, wanted, limit=1000).records}
 
     def note(self, record: Record) -> None:

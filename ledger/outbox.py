@@ -14,8 +14,10 @@ from sqlmodel import col
 
 from onceward.core.errors import ConfigError, InvalidEffect, WrongLedger
 from onceward.core.model.effects import Intent
+from onceward.core.model.events import Bound
 from onceward.core.model.identity import CASELESS
 from onceward.core.model.record import Record
+from onceward.core.model.states import State
 from onceward.ledger import fence, rows
 from onceward.ledger.database import Database, schema_seen
 from onceward.ledger.tables import EffectRow, OutboxRow, TypeRow
@@ -28,10 +30,8 @@ def schema_of(given: AppTransaction, named: str | None) -> str | None:
     return schema_seen(_reach(given, None)[0], named)
 
 
-def bound(
-    given: AppTransaction, intent: Intent, schema: str | None
-) -> tuple[Record | None, str | None]:
-    """The effect's record, if it has one of this format, and its type's salt as that is stored.
+def bound(given: AppTransaction, intent: Intent, schema: str | None) -> tuple[Record, str | None]:
+    """As much of the effect's record as shows a conflict, and its type's salt as that is stored.
 
     Refuses what no worker would take.
     """
@@ -50,9 +50,13 @@ def bound(
         )
     if "salt" not in declared:
         raise ConfigError(_NO_LEDGER)
-    query = select(col(EffectRow.record)).where(col(EffectRow.effect_id) == subject.effect_id)
-    stored = connection.execute(query, execution_options=options).scalar()
-    return rows.current(stored or "{}"), declared["salt"]
+    query = select(col(EffectRow.state), col(EffectRow.record))
+    query = query.where(col(EffectRow.effect_id) == subject.effect_id)
+    record = Record.blank(subject.effect_id)
+    for state, stored in connection.execute(query, execution_options=options):
+        if state and (material := rows.outline(stored).material) is not None:
+            record.state, record.binding = State(state), Bound("", material)
+    return record, declared["salt"]
 
 
 def put(given: AppTransaction, effect_type: str, request: str, schema: str | None) -> None:

@@ -19,8 +19,6 @@ from onceward.ledger.tables import load
 
 KEPT_FOR = 24 * 3600
 MAX_PER_OWNER = 50
-# SQLite limits a statement's parameters.
-_INSERT_AT_ONCE = 2000
 
 
 class StepStatus(StrEnum):
@@ -77,8 +75,7 @@ def save(database: Database, plan: PlanRow, steps: Sequence[tuple[str, int, Step
     with database.writing(["plans"]) as (connection, now):
         _delete_old(connection, plan.owner, now)
         connection.execute(insert(PlanRow).values(plan.model_dump() | {"updated_at": now}))
-        for start in range(0, len(rows), _INSERT_AT_ONCE):
-            database.insert(connection, StepRow, rows[start : start + _INSERT_AT_ONCE])
+        database.insert(connection, StepRow, rows)
 
 
 def get(

@@ -35,12 +35,14 @@ def find(connection: Connection, before: float, now: float, after: int, limit: i
         query.where(col(EffectRow.number) > after).order_by(col(EffectRow.number)).limit(limit)
     ).all()
     old = [row for row in page if row.created_at <= before]
-    idle = [row[:3] for row in old if row.visit_at is None]
+    idle = [row[:4] for row in old if row.visit_at is None]
     records = rows.records(connection, idle)
     ready = {
         number: record
-        for number, effect_id, _ in idle
-        if (record := records[effect_id]).updated_at <= before and pruning.prunable(record)
+        for number, effect_id, *_ in idle
+        if (record := records.get(effect_id))
+        and record.updated_at <= before
+        and pruning.prunable(record)
     }
     needed = _counting(connection, ready, now) | _witnessing(connection, ready)
     ready = {number: record for number, record in ready.items() if number not in needed}

@@ -135,7 +135,7 @@ def _sent(connection: Connection, effect_type: str, page: Mapping[int, float]) -
     query = select(*rows.RECORD_COLUMNS).where(col(EffectRow.number).in_(page))
     whole = connection.execute(query.where(col(EffectRow.effect_type) + "" == effect_type)).all()
     read = rows.records(connection, whole)
-    records = {row.number: read[row.effect_id] for row in whole}
+    records = {row.number: read[row.effect_id] for row in whole if row.effect_id in read}
     pruned = select(*tombstones.COLUMNS).where(
         col(TombstoneRow.number).in_(page), col(TombstoneRow.effect_type) == effect_type
     )

@@ -8,18 +8,19 @@ from msgspec.structs import replace
 from sqlalchemy import Connection, select
 from sqlmodel import col
 
-from onceward.core.model.effects import Intent
+from onceward.core.model.identity import Subject
 from onceward.core.model.lookalikes import Alias
 from onceward.core.model.states import OPEN
 from onceward.ledger import facts
 from onceward.ledger.database import Database
 from onceward.ledger.tables import EffectRow
 
+ALIASES = "aliases "
 
-def alias_facts(intent: Intent) -> list[str]:
+
+def alias_facts(subject: Subject) -> tuple[str, str]:
     """The facts that list its other names."""
-    subject = intent.subject
-    return [_aliases_of(subject.effect_type, scope) for scope in (subject.scope, None)]
+    return _aliases_of(subject.effect_type, subject.scope), _aliases_of(subject.effect_type, None)
 
 
 def note_names(database: Database, queue: str, served: Mapping[str, Collection[Alias]]) -> None:
@@ -50,7 +51,7 @@ def open_under_old_names(connection: Connection) -> list[str]:
         listed = (text for name, text in stored.items() if not name.startswith("names \n"))
         return {it.effect_type for text in listed for it in decoded(text)}
 
-    if not (retired := types_in("aliases ") - types_in("names ")):
+    if not (retired := types_in(ALIASES) - types_in("names ")):
         return []
     open_ = col(EffectRow.state).in_([state.value for state in OPEN])
     return [
@@ -84,7 +85,7 @@ def _link(connection: Connection, database: Database, name: Alias, other: Alias)
 
 
 def _aliases_of(effect_type: str, scope: str | None) -> str:
-    return f"aliases {effect_type}\n{scope or ''}"
+    return f"{ALIASES}{effect_type}\n{scope or ''}"
 
 
 def _encoded(names: Collection[Alias]) -> str:

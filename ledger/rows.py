@@ -1,11 +1,11 @@
-"""Records and events as JSON. A record is a cache, stamped with the format that folded it."""
+"""Records and events as JSON. A record is folded from its events, or read from a snapshot."""
 
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, bindparam, select
 from sqlmodel import col
 
 from onceward.core.errors import NewerRelease
@@ -13,22 +13,40 @@ from onceward.core.model.events import Entry, Event
 from onceward.core.model.fold import fold
 from onceward.core.model.record import Record
 from onceward.core.model.states import State
-from onceward.core.model.stored import FORMAT
+from onceward.core.model.stored import FORMAT, Frozen
 from onceward.ledger.tables import EffectRow, EventRow
 
 T = TypeVar("T")
 
+SHORT_HISTORY = 8
+"""Up to this many events, a snapshot would take more room than they do, and save little time."""
+
+
+class Outline(Frozen, frozen=True, array_like=True):
+    """What an effect's row has in place of a snapshot."""
+
+    material: dict[str, str] | None = None
+    """For `accept` to tell a conflict by, since the application's role can't read events."""
+    claim: str | None = None
+    """The token of the claim that ends its history, whose holder has the record already."""
+
+
 _ENCODER = msgspec.json.Encoder()
 _RECORDS = msgspec.json.Decoder(Record)
 _EVENTS: "msgspec.json.Decoder[Event]" = msgspec.json.Decoder(Event)
+_OUTLINES = msgspec.json.Decoder(Outline)
+_ANY_SNAPSHOT, _SNAPSHOT = '{"format":', f'{{"format":{FORMAT},'
 
-RECORD_COLUMNS = (col(EffectRow.number), col(EffectRow.effect_id), col(EffectRow.record))
-EVENT_COLUMNS = (
-    col(EventRow.effect),
-    col(EventRow.version),
-    col(EventRow.at),
-    col(EventRow.state),
-    col(EventRow.body),
+RECORD_COLUMNS = (
+    col(EffectRow.number),
+    col(EffectRow.effect_id),
+    col(EffectRow.version),
+    col(EffectRow.record),
+)
+_EFFECT, _VERSION = col(EventRow.effect), col(EventRow.version)
+EVENT_COLUMNS = (_EFFECT, _VERSION, col(EventRow.at), col(EventRow.state), col(EventRow.body))
+_HISTORIES = (
+    select(*EVENT_COLUMNS).where(_EFFECT.in_(bindparam("numbers"))).order_by(_EFFECT, _VERSION)
 )
 
 
@@ -44,24 +62,48 @@ def decode(decoder: "msgspec.json.Decoder[T]", text: str) -> T:
         raise NewerRelease(f"a newer release has written to the ledger ({error})") from None
 
 
-def current(text: str) -> Record | None:
-    """None unless it is of this very format."""
-    with suppress(msgspec.ValidationError):
-        if (record := _RECORDS.decode(text)).format == FORMAT:
-            return record
+def stored_form(record: Record, claim: str | None) -> str:
+    """What the `record` column holds. `claim` is the token of the last event, if that is one."""
+    if record.version > SHORT_HISTORY:
+        return encode(record)
+    material = record.binding.material if record.binding else None
+    return _ENCODER.encode(Outline(material, claim)).decode()
+
+
+def is_outdated(text: str) -> bool:
+    return text.startswith(_ANY_SNAPSHOT) and not text.startswith(_SNAPSHOT)
+
+
+def snapshot(text: str) -> Record | None:
+    """None unless it is one, and of this very format."""
+    if text.startswith(_SNAPSHOT):
+        with suppress(msgspec.ValidationError):
+            return _RECORDS.decode(text)
     return None
 
 
+def outline(text: str) -> Outline:
+    if text.startswith(_ANY_SNAPSHOT):
+        binding = msgspec.json.decode(text).get("binding")  # The same in every format.
+        return Outline(binding and binding["material"])
+    return _OUTLINES.decode(text)
+
+
 def records(connection: Connection, rows: Iterable[Sequence[Any]]) -> dict[str, Record]:
-    """From rows of `RECORD_COLUMNS`, by effect id. One of another format is folded again."""
-    found, outdated = {}, {}
-    for number, effect_id, text in rows:
-        record = current(text)
-        found[effect_id] = record or Record.blank(effect_id)
-        if record is None:
-            outdated[number] = effect_id
-    for number, history in entries(connection, outdated).items():
-        found[outdated[number]] = fold(outdated[number], history)
+    """From rows of `RECORD_COLUMNS`, by effect id, each at the version of its row.
+
+    One that has been pruned since its row was read is left out.
+    """
+    listed = [(row, snapshot(row[3])) for row in rows]
+    histories = entries(connection, [row[0] for row, record in listed if not record])
+    found = {}
+    for (number, effect_id, version, _), record in listed:
+        if record:
+            found[effect_id] = record
+        elif history := histories[number]:
+            found[effect_id] = fold(
+                effect_id, [it for it in history if it.version <= version] or history
+            )
     return found
 
 
@@ -69,9 +111,9 @@ def entries(connection: Connection, numbers: Collection[int]) -> dict[int, list[
     """The history of each effect."""
     found: dict[int, list[Entry]] = {number: [] for number in numbers}
     if numbers:
-        query = select(*EVENT_COLUMNS).where(col(EventRow.effect).in_(numbers))
-        for row in connection.execute(query.order_by(col(EventRow.effect), col(EventRow.version))):
-            found[row.effect].append(entry(row.version, row.at, row.state, row.body))
+        listed = connection.execute(_HISTORIES, {"numbers": [*numbers]}).all()
+        for number, version, at, state, body in listed:
+            found[number].append(entry(version, at, state, body))
     return found
 
 

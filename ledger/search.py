@@ -116,7 +116,10 @@ def matching(
 
 
 def _read(connection: Connection, found: Sequence[Sequence[Any]]) -> list[Record]:
-    whole = rows.records(connection, [row for row in found if not tombstones.is_tombstone(row)])
+    listed = [row for row in found if not tombstones.is_tombstone(row)]
+    whole = rows.records(connection, listed)
+    if gone := [row[1] for row in listed if row[1] not in whole]:  # Pruned meanwhile.
+        whole |= {id_: tombstones.record(it) for id_, it in tombstones.of(connection, gone).items()}
     return [
         tombstones.record(row) if tombstones.is_tombstone(row) else whole[row[1]] for row in found
     ]

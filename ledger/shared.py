@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
+from msgspec import Struct
 from sqlalchemy import Connection, delete, text
 from sqlmodel import col
 
@@ -13,9 +13,11 @@ from onceward.core.model.breakers import Breaker, Tripped, advice
 from onceward.core.model.callers import Caller, Signature, lineage
 from onceward.core.model.controls import Control, ControlKind, Target
 from onceward.core.model.effects import Intent, Route
+from onceward.core.model.lookalikes import key_of
 from onceward.core.model.record import Record
 from onceward.core.protocol import restore, watermarks
 from onceward.core.protocol.lookalikes import is_opening
+from onceward.core.protocol.next_actions import Claim
 from onceward.core.protocol.transaction import SharedState, Transaction
 from onceward.core.protocol.watermarks import FLOOR, PREFIX, USED
 from onceward.ledger import (
@@ -25,6 +27,7 @@ from onceward.ledger import (
     facts,
     fence,
     lookalikes,
+    reads,
     renames,
     salts,
     schema,
@@ -32,7 +35,7 @@ from onceward.ledger import (
     spending,
 )
 from onceward.ledger.codec import Codec
-from onceward.ledger.database import Database
+from onceward.ledger.database import Database, Insert
 from onceward.ledger.keys import FOUND
 from onceward.ledger.spending import Spending
 from onceward.ledger.tables import FactRow, SendRow
@@ -41,13 +44,7 @@ from onceward.ledger.watermarks import KnownWatermarks
 _RECENT = text(
     "SELECT count(*), min(at) FROM onceward_sends WHERE effect_type = :type AND at > :start"
 )
-# The schema's version comes along, so that checking it in every commit costs no statement.
-_SCHEMA, _SALT = "schema", "salt of "
-_FACTS = f"""
-    SELECT name, value FROM onceward_facts WHERE name {{wanted}}
-    UNION ALL SELECT '{_SCHEMA}', version_num FROM onceward_version
-    UNION ALL SELECT '{_SALT}' || name, salt FROM onceward_types WHERE salt IS NOT NULL
-"""
+_FACTS = "SELECT name, value FROM onceward_facts WHERE name {wanted}"
 _KEYS = "SELECT value FROM onceward_keys WHERE value {wanted}"
 SELF_DECLARED = Signature(
     "onceward",
@@ -57,8 +54,7 @@ SELF_DECLARED = Signature(
 )
 
 
-@dataclass(frozen=True, slots=True)
-class ReadSet:
+class ReadSet(Struct, frozen=True):
     """What a change will look at, so that it can be read before the change runs."""
 
     route: Route | None = None
@@ -80,6 +76,8 @@ class ReadSet:
     """That of the claim or the probe whose result it records."""
     without_codec: bool = False
     """The codec fails, so what is encoded counts as absent, and new payloads follow later."""
+    claim: Claim | None = None
+    """The one that it answers, whose record need not be read again unless it has changed."""
 
     @classmethod
     def of_objects(
@@ -100,8 +98,36 @@ class ReadSet:
         return declared.name if declared and declared.rate_cap else None
 
 
-Work: TypeAlias = tuple[Record, ReadSet, str | None]
-"""An effect, what a change to it needs, and its payload."""
+Work: TypeAlias = tuple[Record, ReadSet]
+"""An effect, and what a change to it needs."""
+
+
+class Needs:
+    """What some changes need to know of what effects share."""
+
+    def __init__(self, work: Sequence[Work], known: KnownWatermarks) -> None:
+        self.work = work
+        self.opening = [
+            (intent, key_of(intent.subject))
+            for record, read_set in work
+            if (intent := read_set.intent) and is_opening(record)
+        ]
+        self.receipts = {read_set.receipt for _, read_set in work if read_set.receipt}
+        destinations = {record.destination for record, _ in work}
+        destinations |= {read_set.route.destination for _, read_set in work if read_set.route}
+        self.places = {breakers.PREFIX + it for it in destinations}
+        self.types = {(it.intent or record).subject.effect_type for record, it in work}
+        named = {(it.subject.effect_type, it.subject.scope): it.subject for it, _ in self.opening}
+        self.wanted = reads.Wanted(
+            facts=[
+                *(fence.FACT, FLOOR, *self.places),
+                *(name for name in known.all if name.startswith(PREFIX)),
+                *(name for subject in named.values() for name in renames.alias_facts(subject)),
+                *(definitions.PREFIX + it for it in self.types),
+            ],
+            keys=[key for _, key in self.opening] + [FOUND + id_ for _, id_ in self.receipts],
+            controls=_names(work),
+        )
 
 
 class Shared:
@@ -112,77 +138,55 @@ class Shared:
         now: float,
         known: KnownWatermarks,
         codec: Codec,
-        work: Sequence[Work],
+        needs: Needs,
+        found: reads.Found,
+        payloads: Mapping[str, str],
     ) -> None:
-        self._codec = codec
+        """`payloads` has the fields that stand, by effect id."""
+        schema.refuse_newer(found.schema, database)
+        self._codec, self._salts = codec, dict(found.salts)
         self._database, self._connection, self._now, self._known = database, connection, now, known
         self.alarms: list[str] = []
         self.watermarks: dict[str, float] = {}
         """Those that this transaction makes."""
         self._periods = {
             declared.name: declared.rate_cap.period
-            for _, read_set, _ in work
+            for _, read_set in needs.work
             if read_set.route and (declared := read_set.route.effect_type).rate_cap
         }
         self._sends = {name: self._recent_sends(name) for name in self._periods}
         self._new_sends: list[dict[str, Any]] = []
         self._moved: set[str] = set()
-        self._names = _names(work)
-        self._read(work)
+        self._read(needs, found, payloads)
 
-    def _read(self, work: Sequence[Work]) -> None:
+    def _read(self, needs: Needs, found: reads.Found, payloads: Mapping[str, str]) -> None:
         database, connection, known = self._database, self._connection, self._known.all
-        places = {breakers.PREFIX + record.destination for record, *_ in work}
-        places |= {
-            breakers.PREFIX + read_set.route.destination
-            for _, read_set, _ in work
-            if read_set.route
-        }
-        records = [record for record, *_ in work]
-        types = {read_set.effect_type(record) for record, read_set, _ in work}
-        opening = [
-            read_set.intent for it, read_set, _ in work if read_set.intent and is_opening(it)
-        ]
-        aliases = {name for intent in opening for name in renames.alias_facts(intent)}
-        names = [fence.FACT, *places, *aliases, *(definitions.PREFIX + it for it in types)]
-        held = self._facts([*names, FLOOR, *(name for name in known if name.startswith(PREFIX))])
-        schema.refuse_newer(held.get(_SCHEMA), database)
+        work, held, names = needs.work, dict(found.facts), [*needs.wanted.controls]
         # A change that writes nothing meets no trigger, and would answer from stale rows.
         fence.refuse(held.get(fence.FACT))
-        self._held = held
-        asked = [*_asked(work, self.salt)]
-        self._alike = lookalikes.Lookalikes(opening, held)
-        in_force = controls.bearing(connection, database, self._names)
-        found = {name: float(at) for name, at in held.items() if name.startswith(PREFIX)}
+        self._alike = lookalikes.Lookalikes(needs.opening, held)
+        in_force = controls.bearing(connection, database, names) if found.any_control else {}
+        marks = {name: float(at) for name, at in held.items() if name.startswith(PREFIX)}
 
         def lost() -> float | None:
-            return watermarks.lost(known, found, in_force.get((Target.ALL, ""), ()))
+            return watermarks.lost(known, marks, in_force.get((Target.ALL, ""), ()))
 
         # Only trouble takes these locks, so that healthy sends don't queue behind one another.
-        troubled = {
-            breakers.PREFIX + record.destination for record, read_set, _ in work if read_set.failure
-        }
-        troubled |= places & held.keys()
-        kept = definitions.among(held)
+        troubled = {breakers.PREFIX + record.destination for record, it in work if it.failure}
+        troubled |= needs.places & held.keys()
+        kept, records = definitions.among(held), [record for record, _ in work]
+        asked = _budgeted(work, payloads, kept, self.salt)
         keys, erased = spending.keys_of(database, connection, kept, records, asked)
-        objects = {
-            it
-            for record, read_set, _ in work
-            for it in read_set.objects
-            if it[1] not in record.object_ids
-        }
-        receipts = {read_set.receipt for _, read_set, _ in work if read_set.receipt} - objects
         if locks := [
-            *(f"object {destination} {id_}" for destination, id_ in objects | receipts),
             *troubled,
             *self._alike.locks,
             *["restore"] * bool(lost()),
             *(spending.PREFIX + it for it in keys),
         ]:
             database.lock_more(connection, locks)
-            held = self._facts([*troubled]) if troubled else {}
+            held = dict(database.select(connection, _FACTS, [*troubled])) if troubled else {}
         if lost():
-            in_force = controls.bearing(connection, database, self._names)
+            in_force = controls.bearing(connection, database, names)
         if lost_at := lost():
             # After a failover the clock is another machine's.
             control = Control(
@@ -191,45 +195,54 @@ class Shared:
             in_force.setdefault((Target.ALL, ""), []).append(controls.record(connection, control))
             self.alarms.append(f"a restore has declared itself: {SELF_DECLARED.reason}")
         self._breakers = breakers.decoded(held)
-        references = {record.reference for record, *_ in work} if keys else ()
+        references = {record.reference for record in records} if keys else ()
         self._spending = spent = Spending(database, connection, self._now, keys, references, kept)
         spent.merge(erased)
-        used = self._used(in_force, work)
-        self._claimants: dict[tuple[str, str], dict[str, Record]] = {it: {} for it in objects}
-        for destination in {it[0] for it in objects}:
-            ids = [id_ for place, id_ in objects if place == destination]
-            for id_, records in search.claimants(connection, destination, ids).items():
-                self._claimants[destination, id_] = {it.effect_id: it for it in records}
-        # Some APIs answer every call with one id, so a reply does not look for all who have it.
-        marked = {FOUND + it[1] for it in receipts}
-        for (key,) in database.select(connection, _KEYS, [*marked]) if marked else ():
-            for destination, id_ in (it for it in receipts if FOUND + it[1] == key):
-                takers = search.claimants(connection, destination, [key]).get(key, [])
-                self._claimants[destination, id_] = {it.effect_id: it for it in takers}
+        self._claimants = self._read_claimants(work, needs.receipts if found.any_key else set())
         self.shared = SharedState(
             in_force,
             self._sends,
             self._breakers,
-            used,
+            self._used(in_force, work) if in_force else (),
             spent.spent,
             spent.counted,
             self._claimants,
-            self._alike.read(database, connection),
+            self._alike.read(database, connection, any_key=bool(found.any_key)),
         )
+
+    def _read_claimants(
+        self, work: Sequence[Work], receipts: set[tuple[str, str]]
+    ) -> dict[tuple[str, str], dict[str, Record]]:
+        database, connection = self._database, self._connection
+        objects = {
+            it
+            for record, read_set in work
+            for it in read_set.objects
+            if it[1] not in record.object_ids
+        }
+        found: dict[tuple[str, str], dict[str, Record]] = {it: {} for it in objects}
+        for destination in {it[0] for it in objects}:
+            ids = [id_ for place, id_ in objects if place == destination]
+            for id_, records in search.claimants(connection, destination, ids).items():
+                found[destination, id_] = {it.effect_id: it for it in records}
+        # Some APIs answer every call with one id, so a reply does not look for all who have it.
+        marked = {FOUND + it[1] for it in receipts - objects}
+        for (key,) in database.select(connection, _KEYS, [*marked]) if marked else ():
+            for destination, id_ in (it for it in receipts - objects if FOUND + it[1] == key):
+                takers = search.claimants(connection, destination, [key]).get(key, [])
+                found[destination, id_] = {it.effect_id: it for it in takers}
+        return found
 
     def salt(self, effect_type: str) -> str | None:
         """None if it must first be made, or decoded."""
-        return salts.known(self._codec, effect_type, self._held.get(_SALT + effect_type))
-
-    def _facts(self, names: list[str]) -> dict[str, str]:
-        return dict(self._database.select(self._connection, _FACTS, names))
+        return salts.known(self._codec, effect_type, self._salts.get(effect_type))
 
     def _used(
         self,
         in_force: Mapping[tuple[Target, str], list[Control]],
         work: Sequence[Work],
     ) -> set[str]:
-        known_since = min((record.created_at or self._now for record, *_ in work), default=0)
+        known_since = min((record.created_at or self._now for record, _ in work), default=0)
         if not any(restore.bears(it, known_since) for it in in_force.get((Target.ALL, ""), ())):
             return set()
         remembered = {name for name in self._known.all if name.startswith(USED)}
@@ -254,59 +267,63 @@ class Shared:
                 self.alarms.append(advice(*place, breaker))
             elif isinstance(before.phase, Tripped) and not isinstance(breaker.phase, Tripped):
                 self.alarms.append(f"sends to {' '.join(place).strip()} are no longer held")
-        if not any(watermarks.moved_by(entry.event) for entry in tx.entries):
+        kinds = {type(entry.event) for entry in tx.entries}
+        if kinds.isdisjoint(watermarks.MOVED_BY):
             return
-        name = self._known.name
-        self.watermarks[name] = max(
-            self._now, math.nextafter(self._known.own.get(name, 0), math.inf)
-        )
-        if any(isinstance(entry.event, events.Claimed) for entry in tx.entries):
-            self.watermarks |= {
-                it: 1 for it in watermarks.used(tx.record) if it not in self._known.own
-            }
-            if capped := read_set.capped:
+        name, own = self._known.name, self._known.own
+        if name not in self.watermarks:
+            self.watermarks[name] = max(self._now, math.nextafter(own.get(name, 0), math.inf))
+        if events.Claimed in kinds:
+            for used in watermarks.used(tx.record):
+                if used not in own:
+                    self.watermarks[used] = 1
+            if self._periods and (capped := read_set.capped):
                 count, oldest = self._sends[capped]
                 self._sends[capped] = (count + 1, oldest)
                 self._new_sends.append({"effect_type": capped, "at": self._now})
 
-    def store(self) -> None:
+    def store(self) -> list[Insert]:
+        """Writes what is rare, and returns the rest, to be written with the effects."""
         database, connection = self._database, self._connection
         self._spending.store()
         for destination in sorted(self._moved):
             breakers.store(connection, database, destination, self._breakers)
-        if rows := [
-            {"name": name, "value": repr(at)} for name, at in sorted(self.watermarks.items())
-        ]:
-            database.insert(connection, FactRow, rows, facts.REPLACING)
-        if self._new_sends:
-            database.insert(connection, SendRow, self._new_sends)
         for effect_type in {row["effect_type"] for row in self._new_sends}:
             stale = col(SendRow.at) <= self._now - self._periods[effect_type]
             connection.execute(
                 delete(SendRow).where(col(SendRow.effect_type) == effect_type, stale)
             )
+        marks = [{"name": name, "value": repr(at)} for name, at in sorted(self.watermarks.items())]
+        return [Insert(FactRow, marks, facts.REPLACING), Insert(SendRow, self._new_sends)]
 
 
-def _asked(work: Sequence[Work], salt_of: Callable[[str], str | None]) -> Iterator[spending.Asked]:
-    for record, read_set, payload in work:
-        subject = read_set.intent.subject if read_set.intent else record.subject
-        payload = payload or (read_set.intent.payload if read_set.intent else None)
-        if read_set.route and payload and (salt := salt_of(subject.effect_type)) is not None:
-            yield read_set.route.effect_type, subject, payload, salt
+def _budgeted(
+    work: Sequence[Work],
+    payloads: Mapping[str, str],
+    kept: spending.Kept,
+    salt_of: Callable[[str], str | None],
+) -> Iterator[spending.Asked]:
+    for record, read_set in work:
+        route, intent = read_set.route, read_set.intent
+        if route and (route.effect_type.budgets or route.effect_type.name in kept):
+            subject = (intent or record).subject
+            payload = payloads.get(record.effect_id) or (intent and intent.payload)
+            if payload and (salt := salt_of(subject.effect_type)) is not None:
+                yield route.effect_type, subject, payload, salt
 
 
-def _names(work: Sequence[Work]) -> list[str]:
+def _names(work: Sequence[Work]) -> set[str]:
     """The effects, grants and branches whose controls can bear on these changes."""
-    names = {record.effect_id for record, *_ in work}
-    for record, read_set, _ in work:
-        # An operator's change in this very batch may hand it over for the last two.
-        callers = (
-            read_set.caller,
-            *record.accepted,
-            getattr(record.owner, "caller", None),
-            record.sender,
-        )
-        for caller in filter(None, callers):
-            names.update(lineage(caller.branch) if caller.branch else ())
-            names.update([caller.authority.name] if caller.authority else ())
-    return list(names)
+    names, callers = set[str](), list[Caller | None]()
+    for record, read_set in work:
+        names.add(record.subject.effect_id)
+        # An operator's change in this very batch may hand it over for its owner or its sender.
+        callers += (read_set.caller, record.sender)
+        if record.open:
+            callers += (*record.accepted, getattr(record.open.owner, "caller", None))
+    for caller in filter(None, callers):
+        if caller.branch:
+            names.update(lineage(caller.branch))
+        if caller.authority:
+            names.add(caller.authority.name)
+    return names

@@ -144,6 +144,8 @@ class Spending:
         self._set(key, reference, spend)
 
     def note(self, tx: Transaction) -> None:
+        if not self.spent:
+            return
         record, new = tx.record, dict(tx.spends)
         reference, kept = record.reference, self._kept.get(record.subject.effect_type, ())
         if kept and any(isinstance(it.event, events.Claimed) for it in tx.entries):
@@ -174,10 +176,9 @@ class Spending:
             {"budget": key, "reference": reference, **spend._asdict(), "amount": str(spend.amount)}
             for key, reference, spend in spends
         ]
-        for start in range(0, len(rows), 2000):  # SQLite limits a statement's parameters.
-            again = "amount = excluded.amount, until = excluded.until, counts = excluded.counts"
-            suffix = f"ON CONFLICT (reference, budget) DO UPDATE SET {again}"
-            self._database.insert(self._connection, SpendRow, rows[start : start + 2000], suffix)
+        again = "amount = excluded.amount, until = excluded.until, counts = excluded.counts"
+        suffix = f"ON CONFLICT (reference, budget) DO UPDATE SET {again}"
+        self._database.insert(self._connection, SpendRow, rows, suffix)
         for key in sorted({key for key, _ in self._changed}):
             self._put(key, self.spent[key].total, self.spent[key].frees_at)
 

@@ -28,10 +28,10 @@ def add_waiter(
     ]
     suffix = (
         "ON CONFLICT (effect_id, workflow_id) DO UPDATE SET asleep = excluded.asleep "
-        "WHERE excluded.asleep AND NOT onceward_waiters.asleep RETURNING effect_id"
+        "WHERE excluded.asleep AND NOT onceward_waiters.asleep"
     )
     with database.writing([f"waiter:{workflow_id}"]) as (connection, _):
-        return bool(database.insert(connection, WaiterRow, new, suffix))
+        return database.insert(connection, WaiterRow, new, suffix) > 0
 
 
 def workflows_of(connection: Connection, effect_ids: Sequence[str]) -> dict[str, list[str]]:

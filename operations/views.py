@@ -8,7 +8,7 @@ import msgspec
 from onceward.core import values
 from onceward.core.model import timeline
 from onceward.core.model.controls import Control
-from onceward.core.model.events import Entry
+from onceward.core.model.events import Decided, Entry
 from onceward.core.model.origins import Origin, origin_of
 from onceward.core.model.principals import Principal
 from onceward.core.model.record import Record
@@ -75,12 +75,15 @@ def why_not_shown(history: History) -> str:
 
 
 def event(entry: Entry) -> dict[str, Any]:
+    shown = entry.event
+    if isinstance(shown, Decided):
+        shown = msgspec.structs.replace(shown, noted=shown.checks)
     return {
         "version": entry.version,
         "at": moment(entry.at),
         "state": entry.state,
         "title": timeline.describe(entry).title,
-        **msgspec.to_builtins(entry.event),
+        **msgspec.to_builtins(shown),
     }
 
 

@@ -91,7 +91,7 @@ class _Asked:
     def text(self) -> str:
         return msgspec.json.encode(self.request).decode()
 
-    def read(self, connection: outbox.AppTransaction) -> tuple[Record | None, str | None]:
+    def read(self, connection: outbox.AppTransaction) -> tuple[Record, str | None]:
         """The effect's record, and its type's salt as that is stored."""
         self.schema = outbox.schema_of(connection, self.schema)
         return outbox.bound(connection, self.intent, self.schema)
@@ -107,10 +107,8 @@ class _Asked:
         salt = await salts.decode(codec, effect_type, stored_salt) if stored_salt else ""
         return salt, await codec.encode(self.text)
 
-    def write(
-        self, connection: outbox.AppTransaction, record: Record | None, salt: str, body: str
-    ) -> str:
-        if record and (fields := differing(record, self.intent, salt)):
+    def write(self, connection: outbox.AppTransaction, record: Record, salt: str, body: str) -> str:
+        if fields := differing(record, self.intent, salt):
             raise EffectConflict(outcomes.conflict(record, fields))
         outbox.put(connection, self.request.effect_type, body, self.schema)
         return self.intent.subject.effect_id

@@ -35,6 +35,17 @@ class Check(Frozen, frozen=True):
     hold: Hold | None = None
 
 
+_UNREMARKABLE = {
+    CheckName.DENY_LIST: "no pause, block or cap applies",
+    CheckName.LOOKALIKE: None,
+    CheckName.AUTHORITY: "none needed",
+    CheckName.BRANCH_LINEAGE: "no branch",
+    CheckName.BUDGET: None,
+    CheckName.DEDUP: "nothing done or in doubt",
+}
+"""The checks in their order, and what each says when it has found nothing to note."""
+
+
 class _Fact(Frozen, frozen=True, tag_field="kind"):
     pass
 
@@ -132,10 +143,20 @@ class Decided(_Fact, frozen=True, tag="decided"):
 
     number: int
     caller: Caller
-    checks: tuple[Check, ...]
+    noted: tuple[Check, ...] = field(default=(), name="checks")
+    """Those checks that found something. Only these are stored."""
     outcome: OutcomeKind | None = field(default=None, name="told")
     message: str = ""
     variant: str | None = None
+
+    @property
+    def checks(self) -> tuple[Check, ...]:
+        noted = {check.name: check for check in self.noted}
+        return tuple(
+            noted.get(name) or Check(name, Verdict.ALLOW, otherwise or "")
+            for name, otherwise in _UNREMARKABLE.items()
+            if otherwise or name in noted
+        )
 
 
 class Held(_Fact, frozen=True, tag="held"):

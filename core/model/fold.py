@@ -21,6 +21,7 @@ from onceward.core.model.answers import (
 )
 from onceward.core.model.callers import Caller
 from onceward.core.model.events import Entry, Event, Progressed
+from onceward.core.model.identity import reference_of
 from onceward.core.model.possible_sends import any_unverified, in_record
 from onceward.core.model.record import (
     Attempt,
@@ -49,7 +50,7 @@ from onceward.core.rules import rule
 
 RECENT_ANSWERS = 16
 # What a probe proves is followed by a finding, which is not routine.
-_ROUTINE = (
+_ROUTINE = {
     events.Probed,
     events.ProbeRequested,
     events.Decided,
@@ -60,7 +61,7 @@ _ROUTINE = (
     events.ResultAwaited,
     events.Linked,
     events.WatchEnded,
-)
+}
 
 
 def fold(effect_id: str, entries: Iterable[Entry]) -> Record:
@@ -74,16 +75,14 @@ def apply(record: Record, event: Event, at: float) -> State | None:
     """Returns the state in which the event leaves the effect."""
     record.version += 1
     record.updated_at = at
-    if not isinstance(event, _ROUTINE):
+    if type(event) not in _ROUTINE:
         record.notable_version = record.version
     if (caller := getattr(event, "caller", None)) and caller.token not in (None, *record.askers):
         record.askers.append(caller.token)
     if caller and caller.activity and caller.workflow_id:
         record.workflow = caller.workflow_id
     waiting = record.open or Open(Nobody())
-    match event:
-        case events.Pruned():
-            rehydrate(record, event, at)
+    match event:  # Those of a healthy effect come first.
         case events.Named():
             if record.generation.sends and record.destination != event.destination:
                 record.generation.sends.elsewhere = True
@@ -91,6 +90,17 @@ def apply(record: Record, event: Event, at: float) -> State | None:
             record.created_at = record.created_at or at
         case events.Bound():
             record.binding, record.generation.bound_at = event, record.generation.bound_at or at
+        case events.Decided():
+            _decided(record, waiting, event)
+        case events.Claimed():
+            _claimed(record, event, at)
+            if (sender := record.sender) and sender.activity:
+                waiting.claims[sender.request_id] = waiting.claims.get(sender.request_id, 0) + 1
+            waiting.held, waiting.needs_wake = None, False
+        case events.Answered():
+            _answered(record, event, at)
+        case events.Pruned():
+            rehydrate(record, event, at)
         case events.Accepted():
             others = (caller for caller in record.accepted if not event.caller.covers(caller))
             waiting.owner = Service((*others, event.caller))
@@ -129,18 +139,9 @@ def apply(record: Record, event: Event, at: float) -> State | None:
             del record.undone[event.by]
             if record.failure and record.failure.ending is Ending.REVERSED:
                 record.generation.end = None
-        case events.Decided():
-            _decided(record, waiting, event)
         case events.Held():
             waiting.held, waiting.needs_wake, record.generation.waited = event, False, True
             record.generation.probes.awaited |= event.hold is Hold.PROBE
-        case events.Claimed():
-            _claimed(record, event, at)
-            if (sender := record.sender) and sender.activity:
-                waiting.claims[sender.request_id] = waiting.claims.get(sender.request_id, 0) + 1
-            waiting.held, waiting.needs_wake = None, False
-        case events.Answered():
-            _answered(record, event, at)
         case events.Expired():
             if attempt := record.attempt(event.token):
                 attempt.status = AttemptStatus.DOUBTFUL
@@ -161,11 +162,24 @@ def apply(record: Record, event: Event, at: float) -> State | None:
             record.watched_since = None
         case _:
             _acted(record, waiting, event, at)
-    state = record.state
+    record.state = state = _state_of(record)
     record.open = waiting if state in OPEN else None
     if not record.proof:
         record.awaits_result = record.given_result = None
     return state
+
+
+def _state_of(record: Record) -> State | None:
+    if record.proof:
+        return State.SETTLED_COMMITTED
+    if isinstance(end := record.generation.end, Failure):
+        return State.SETTLED_FAILED
+    if record.attempts and (doubts := record.attempts_in_doubt):
+        sending = AttemptStatus.OPEN in [attempt.status for attempt in doubts]
+        return State.DISPATCHED if sending else State.AMBIGUOUS
+    if end:
+        return State.CANCELLED
+    return State.PERSISTED if record.binding else None
 
 
 def _decided(record: Record, waiting: Open, event: events.Decided) -> None:
@@ -471,6 +485,7 @@ def _acted(record: Record, waiting: Open, event: events.Action, at: float) -> No
             if record.binding and (current.sends or event.unverified):
                 record.earlier[record.reference] = record.binding.digest
             record.reopenings += 1
+            record.reference = reference_of(record.effect_id, record.reopenings)
             carried = any_unverified(in_record(record))
             fresh = Generation(Probes(), cutover_at=current.cutover_at if carried else 0)
             record.generation, record.binding, record.erased = fresh, None, False

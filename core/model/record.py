@@ -20,6 +20,9 @@ class AttemptStatus(StrEnum):
     """The destination already held the name, and nothing says that it is ours."""
 
 
+_DOUBTS = frozenset([AttemptStatus.OPEN, AttemptStatus.DOUBTFUL, AttemptStatus.TAKEN])
+
+
 class Attempt(Stored):
     """A claim that was not refused. Refused ones did nothing, so only their events are kept."""
 
@@ -37,7 +40,7 @@ class Attempt(Stored):
 
     @property
     def in_doubt(self) -> bool:
-        return self.status in (AttemptStatus.OPEN, AttemptStatus.DOUBTFUL, AttemptStatus.TAKEN)
+        return self.status in _DOUBTS
 
 
 class Seen(Stored):
@@ -217,6 +220,9 @@ class Record(Stored):
     format: int
     subject: Subject
     generation: Generation
+    reference: str
+    state: State | None = None
+    """None if no request was ever accepted: the record holds only denials, or an orphan."""
     destination: str = ""
     version: int = 0
     created_at: float = 0
@@ -263,15 +269,12 @@ class Record(Stored):
 
     @classmethod
     def blank(cls, effect_id: str) -> "Record":
-        return cls(FORMAT, Subject(effect_id, "", "", {}), Generation(Probes()))
+        subject = Subject(effect_id, "", "", {})
+        return cls(FORMAT, subject, Generation(Probes()), reference_of(effect_id))
 
     @property
     def effect_id(self) -> str:
         return self.subject.effect_id
-
-    @property
-    def reference(self) -> str:
-        return reference_of(self.effect_id, self.reopenings)
 
     def stamp(self, reference: str | None = None) -> str:
         """What the destination was given for a reference, or for the current one."""
@@ -307,8 +310,10 @@ class Record(Stored):
 
     @property
     def object_ids(self) -> set[str]:
-        proved = self.proof.destination_id if self.proof else None
-        return {it for seen in self.seen.values() for it in seen.ids} | {*filter(None, [proved])}
+        ids = {self.proof.destination_id} if self.proof and self.proof.destination_id else set()
+        for seen in self.seen.values():
+            ids.update(seen.ids)
+        return ids
 
     @property
     def progress(self) -> Stage | None:
@@ -347,8 +352,11 @@ class Record(Stored):
     @property
     def attempts_in_doubt(self) -> list[Attempt]:
         """Those under the current reference. They decide the state."""
-        reference = self.reference
-        return [each for each in self.attempts if each.in_doubt and each.reference == reference]
+        if not self.attempts:
+            return []
+        return [
+            it for it in self.attempts if it.status in _DOUBTS and it.reference == self.reference
+        ]
 
     @property
     def witness(self) -> Sends | None:
@@ -362,21 +370,7 @@ class Record(Stored):
 
     @property
     def copies(self) -> int:
-        return sum(seen.count for seen in self.seen.values()) - self.reversals
-
-    @property
-    def state(self) -> State | None:
-        """None if no request was ever accepted: the record holds only denials, or an orphan."""
-        if self.proof:
-            return State.SETTLED_COMMITTED
-        if isinstance(end := self.generation.end, Failure):
-            return State.SETTLED_FAILED
-        if self.attempts and (doubts := self.attempts_in_doubt):
-            sending = any(attempt.status is AttemptStatus.OPEN for attempt in doubts)
-            return State.DISPATCHED if sending else State.AMBIGUOUS
-        if end:
-            return State.CANCELLED
-        return State.PERSISTED if self.binding else None
+        return sum([seen.count for seen in self.seen.values()]) - self.reversals
 
     @property
     def classification(self) -> FindingKind | None:
@@ -397,13 +391,13 @@ class Record(Stored):
 
     @property
     def attention(self) -> Attention | None:
-        if (hold := self.hold) and hold.needs_person:
+        if self.open and (hold := self.hold) and hold.needs_person:
             return Attention(hold.value)
         if self.awaits_result:
             return Attention.RESULT
-        if any(finding.open for finding in self.findings):
+        if self.findings and any(finding.open for finding in self.findings):
             return Attention.FINDING
-        return Attention.UNOWNED if self.unowned else None
+        return Attention.UNOWNED if self.open and self.unowned else None
 
     @property
     def watched(self) -> bool:

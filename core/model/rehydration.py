@@ -20,6 +20,7 @@ def rehydrate(record: Record, event: events.Pruned, at: float) -> None:
     record.subject, record.destination, record.created_at = event.subject, event.destination, at
     record.version = record.notable_version = tombstone.version
     record.reopenings = tombstone.reopenings
+    record.reference = reference_of(record.effect_id, record.reopenings)
     record.reverses = tombstone.reverses
     current.unverified = tombstone.unverified
     record.binding = None if tombstone.material is None else events.Bound("", tombstone.material)

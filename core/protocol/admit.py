@@ -113,7 +113,7 @@ def record_decision(
     if (known or crowded) and not again and not (outcome.kind.final and record.asked_by(caller)):
         return
     variant = next_actions.variant_of(tx, intent)
-    checks = (*allowed.checks, gate.dedup(record, sending=False, variant=variant))
+    checks = (*allowed.checks, *gate.dedup(record, sending=False, variant=variant))
     number = record.decisions + 1
     message = tx.quote(outcome.message) if outcome.kind is OutcomeKind.FAILED else outcome.message
     tx.emit(events.Decided(number, caller, checks, outcome.kind, message, variant))

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from onceward.core import values
 from onceward.core.model.callers import Caller, lineage
-from onceward.core.model.controls import ControlKind, Target
+from onceward.core.model.controls import Control, ControlKind, Target
 from onceward.core.model.effects import EffectType, Intent
 from onceward.core.model.events import Check, CheckName, Held, Verdict
 from onceward.core.model.limits import Approval
@@ -24,12 +24,16 @@ class Permission(Struct, frozen=True):
 
     caller: Caller
     checks: tuple[Check, ...]
+    """Those that found something. For most sends there are none."""
     changes_at: tuple[float, ...] = ()
     """When time alone can change a verdict."""
 
     @property
     def denial(self) -> Check | None:
-        return next((check for check in self.checks if check.verdict is Verdict.DENY), None)
+        for check in self.checks:
+            if check.verdict is Verdict.DENY:
+                return check
+        return None
 
     @property
     def hold(self) -> Hold | None:
@@ -45,7 +49,7 @@ class Permission(Struct, frozen=True):
 
     @property
     def passes(self) -> bool:
-        return all(check.verdict is Verdict.ALLOW for check in self.checks)
+        return not self.checks or all(check.verdict is Verdict.ALLOW for check in self.checks)
 
 
 @rule("every send passes the gate")
@@ -53,25 +57,25 @@ def permission(
     tx: Transaction, declared: EffectType, caller: Caller, intent: Intent | None = None
 ) -> Permission:
     payload = tx.payload(intent)
-    checks: tuple[Check, ...] = (
+    checks = [
         _deny_list(tx, declared, caller),
-        *_lookalike(tx.record),
+        _lookalike(tx.record),
         _authority(tx, declared, caller, payload),
         _branch_lineage(tx, caller),
-    )
+    ]
     changes_at = [caller.authority.expires_at.timestamp()] if caller.authority else []
     if cap := declared.rate_cap:
         changes_at.append(tx.shared.recent_sends[declared.name][1] + cap.period)
     if declared.budgets:
         owed = budgets.owed(tx, declared, payload)
-        checks += (_budget(tx, owed),)
+        checks.append(_budget(tx, owed))
         # One that was not read, since its payload has only just come, is looked at again at once.
         unread = Spent(Decimal(0), tx.now + 0.05)
         frees = (tx.shared.spent.get(each.key, unread).frees_at for each in owed)
         changes_at += filter(None, frees)
     if expiry := expires_at(tx, declared):
         changes_at.append(expiry)
-    return Permission(caller, checks, tuple(changes_at))
+    return Permission(caller, tuple(filter(None, checks)), tuple(changes_at))
 
 
 def expires_at(tx: Transaction, declared: EffectType) -> float | None:
@@ -79,11 +83,11 @@ def expires_at(tx: Transaction, declared: EffectType) -> float | None:
     return declared.expires_after and bound_at + declared.expires_after
 
 
-def _lookalike(record: Record) -> list[Check]:
+def _lookalike(record: Record) -> Check | None:
     if record.resembles is None:
-        return []
+        return None
     why = f"it looks like {record.resembles}"
-    return [Check(CheckName.LOOKALIKE, Verdict.WAIT, why, Hold.LOOKALIKE)]
+    return Check(CheckName.LOOKALIKE, Verdict.WAIT, why, Hold.LOOKALIKE)
 
 
 def _budget(tx: Transaction, owed: list[budgets.Charge]) -> Check:
@@ -100,32 +104,34 @@ def _budget(tx: Transaction, owed: list[budgets.Charge]) -> Check:
     return Check(name, Verdict.ALLOW, "there is room")
 
 
-def _deny_list(tx: Transaction, declared: EffectType, caller: Caller) -> Check:
+def _deny_list(tx: Transaction, declared: EffectType, caller: Caller) -> Check | None:
     name, record = CheckName.DENY_LIST, tx.record
     if cancellation := record.cancellation:
         return Check(name, Verdict.DENY, cancellation)
     if caller.request_id in record.withdrawn:
         return Check(name, Verdict.DENY, "the request was withdrawn")
-    controls = [
-        control
-        for target in (
-            (Target.ALL, ""),
-            (Target.TYPE, record.subject.effect_type),
-            (Target.SCOPE, record.subject.scope),
-            (Target.DESTINATION, record.destination),
-            (Target.EFFECT, record.effect_id),
-        )
-        for control in tx.shared.on(*target)
-    ]
+    controls = _controls(tx) if tx.shared.controls else []
     for control in controls:
         if control.kind is ControlKind.BLOCK:
             return Check(name, Verdict.DENY, str(control))
-    if _denied_before(record, caller):
+    if record.recent_answers and _denied_before(record, caller):
         return Check(name, Verdict.DENY, "this request has been denied before")
     for control in controls:
         if control.kind is ControlKind.PAUSE:
             return Check(name, Verdict.WAIT, str(control), Hold.PAUSED)
-    return _capped(tx, declared) or Check(name, Verdict.ALLOW, "no pause, block or cap applies")
+    return _capped(tx, declared)
+
+
+def _controls(tx: Transaction) -> list[Control]:
+    record = tx.record
+    targets = (
+        (Target.ALL, ""),
+        (Target.TYPE, record.subject.effect_type),
+        (Target.SCOPE, record.subject.scope),
+        (Target.DESTINATION, record.destination),
+        (Target.EFFECT, record.effect_id),
+    )
+    return [control for target in targets for control in tx.shared.on(*target)]
 
 
 @rule("a workflow's denied request stays denied")
@@ -146,15 +152,14 @@ def _capped(tx: Transaction, declared: EffectType) -> Check | None:
 
 def refusal(tx: Transaction, caller: Caller) -> str | None:
     """Why this request can never be sent, whatever its type."""
-    checks = (_grant(tx, caller), _branch_lineage(tx, caller))
+    checks = filter(None, (_grant(tx, caller), _branch_lineage(tx, caller)))
     return next((check.evidence for check in checks if check.verdict is Verdict.DENY), None)
 
 
-def _grant(tx: Transaction, caller: Caller) -> Check:
-    name = CheckName.AUTHORITY
+def _grant(tx: Transaction, caller: Caller) -> Check | None:
     if (grant := caller.authority) is None:
-        return Check(name, Verdict.ALLOW)
-    expiry = grant.expires_at.isoformat(timespec="seconds")
+        return None
+    name, expiry = CheckName.AUTHORITY, grant.expires_at.isoformat(timespec="seconds")
     if revoked := tx.shared.on(Target.GRANT, grant.name):
         by = revoked[0].signature.by
         return Check(name, Verdict.DENY, f"the grant {grant.name} was revoked by {by}")
@@ -163,20 +168,23 @@ def _grant(tx: Transaction, caller: Caller) -> Check:
     return Check(name, Verdict.ALLOW, f"the grant {grant.name} holds until {expiry}")
 
 
-def _authority(tx: Transaction, declared: EffectType, caller: Caller, payload: str | None) -> Check:
-    name, record, granted = CheckName.AUTHORITY, tx.record, _grant(tx, caller)
-    if granted.verdict is Verdict.DENY:
+def _authority(
+    tx: Transaction, declared: EffectType, caller: Caller, payload: str | None
+) -> Check | None:
+    granted = _grant(tx, caller)
+    if not declared.approval or (granted and granted.verdict is Verdict.DENY):
         return granted
-    held = [granted.evidence] if granted.evidence else []
-    needed, why = declared.approval, "no approval covers this payload"
+    name, held = CheckName.AUTHORITY, [granted.evidence] if granted else []
+    needed: bool | Approval = declared.approval
+    why = "no approval covers this payload"
     if isinstance(needed, Approval):
         why = f"its {needed.field} is over {needed.over}, and {why}"
         needed = needed.needed(values.loads(payload or "{}"))
     if needed:
-        if not (digest := _approved(record)):
+        if not (digest := _approved(tx.record)):
             return Check(name, Verdict.WAIT, why, Hold.APPROVAL)
         held.append(f"payload {digest[:12]} is approved")
-    return Check(name, Verdict.ALLOW, "; ".join(held) or "none needed")
+    return Check(name, Verdict.ALLOW, "; ".join(held)) if held else None
 
 
 @rule("an approval covers one payload under one reference")
@@ -185,10 +193,10 @@ def _approved(record: Record) -> str | None:
     return approved if record.binding and record.binding.digest == approved else None
 
 
-def _branch_lineage(tx: Transaction, caller: Caller) -> Check:
-    name = CheckName.BRANCH_LINEAGE
+def _branch_lineage(tx: Transaction, caller: Caller) -> Check | None:
     if caller.branch is None:
-        return Check(name, Verdict.ALLOW, "no branch")
+        return None
+    name = CheckName.BRANCH_LINEAGE
     for branch in lineage(caller.branch):
         if cancelled := tx.shared.on(Target.BRANCH, branch):
             by = cancelled[0].signature.by
@@ -196,7 +204,7 @@ def _branch_lineage(tx: Transaction, caller: Caller) -> Check:
     return Check(name, Verdict.ALLOW, f"{caller.branch} and its ancestors are live")
 
 
-def dedup(record: Record, *, sending: bool, variant: str | None) -> Check:
+def dedup(record: Record, *, sending: bool, variant: str | None) -> list[Check]:
     """`sending` is whether the tier's rules allow a send now. The evidence cites what they saw."""
     cited = []
     if proof := record.proof:
@@ -214,4 +222,4 @@ def dedup(record: Record, *, sending: bool, variant: str | None) -> Check:
     verdict = Verdict.DENY if cited and not sending else Verdict.ALLOW
     if variant:
         cited.append(f"variant {variant[:12]}")
-    return Check(CheckName.DEDUP, verdict, "; ".join(cited) or "nothing done or in doubt")
+    return [Check(CheckName.DEDUP, verdict, "; ".join(cited))] if cited else []

@@ -27,8 +27,10 @@ class Claim(Struct, frozen=True):
     stamp: str
     payload: str
     request_id: str
-    salt: str = ""
+    salt: str
     """So that recording its answer does not depend on a codec."""
+    record: Record
+    """For the ledger alone, which may go on with it when the answer comes."""
 
 
 class Probe(Struct, frozen=True):
@@ -107,7 +109,7 @@ def claim(
     if not (payload := tx.payload()):
         raise RuntimeError(f"the open effect {record.effect_id} has no payload")
     variant = variant_of(tx, intent)
-    checks = (*allowed.checks, gate.dedup(record, sending=True, variant=variant))
+    checks = (*allowed.checks, *gate.dedup(record, sending=True, variant=variant))
     tx.emit(events.Decided(record.decisions + 1, caller, checks, variant=variant))
     attempt = record.last_claim.number + 1
     deadline, keyed = tx.now + declared.send_timeout, declared.key_window is not None
@@ -121,9 +123,8 @@ def claim(
     sent = (replay, keyed, styled, account, tx.trace, tuple(tx.spends))
     tx.emit(events.Claimed(attempt, token, deadline, *sent))
     breaker.claimed(tx, declared)
-    return Claim(
-        record.subject, attempt, token, record.reference, stamp, payload, caller.request_id, tx.salt
-    )
+    named = (record.subject, attempt, token, record.reference, stamp)
+    return Claim(*named, payload, caller.request_id, tx.salt, record)
 
 
 @rule("a reference keeps the form in which it was sent")

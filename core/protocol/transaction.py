@@ -135,16 +135,19 @@ class Transaction:
         return digest
 
     def keep_result(self, result: Any) -> str | None:
-        return None if result is None else self.keep(values.dumps(result))
+        return None if result is None else self._keep_value(result)
+
+    def _keep_value(self, value: Any) -> str:
+        """Under a short key, which need only tell apart the payloads of one effect."""
+        text = values.dumps(value)
+        key = values.salted(values.digest(text), self.salt)[: quotes.KEY_LENGTH]
+        if not self.record.erased:
+            self.payloads[key] = text
+        return key
 
     def quote(self, words: str) -> str:
         """What an event may hold of a destination's or a caller's words."""
-        if not (words and self.salt):
-            return words
-        key = values.salted(values.digest(words), self.salt)[: quotes.KEY_LENGTH]
-        if not self.record.erased:
-            self.payloads[key] = values.dumps(words)
-        return quotes.citation(key)
+        return quotes.citation(self._keep_value(words)) if words and self.salt else words
 
     def quoting(self, caller: Caller) -> Caller:
         if not caller.rationale:

@@ -10,7 +10,6 @@ from typing import TypeAlias
 
 from onceward.core.model import events
 from onceward.core.model.controls import Control, ControlKind
-from onceward.core.model.events import Event
 from onceward.core.model.record import Record
 from onceward.core.rules import rule
 
@@ -22,10 +21,7 @@ KEPT, STORED = 4, 30
 """How many watermarks a copy keeps, and how many the ledger does."""
 # A restored ledger may have forgotten reopenings, so probes try this many later references.
 FORGOTTEN_REOPENINGS = 2
-
-
-def moved_by(event: Event) -> bool:
-    return isinstance(event, events.Claimed | events.Cancelled | events.Withdrawn)
+MOVED_BY = frozenset([events.Claimed, events.Cancelled, events.Withdrawn])
 
 
 @rule("a ledger that lacks a watermark declares a restore")

@@ -617,6 +617,11 @@ def a_withdrawn_owner_stays(*_):
     pass
 
 
+@mutant("a claim's record serves only while nothing has followed the claim")
+def an_answer_trusts_the_version_of_its_claim(_, claim, row):
+    return claim is not None and claim.record.version == row.version
+
+
 def hunt(name, monkeypatch, seeds):
     """The first of these seeds that catches a mutant."""
     mutant = MUTANTS[name]

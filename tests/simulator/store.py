@@ -10,7 +10,6 @@ from functools import cache, partial
 from pathlib import Path
 from unittest.mock import patch
 
-import msgspec
 from sqlalchemy import StaticPool, create_engine, make_url
 from sqlalchemy.exc import OperationalError
 
@@ -71,7 +70,7 @@ class Store(SQLite):
         query = "SELECT record FROM onceward_effects WHERE effect_id = ?"
         row = self.file.execute(query, [effect_id]).fetchone()
         if row:
-            return msgspec.json.decode(row[0], type=Record)
+            return rows.snapshot(row[0]) or self.folded(effect_id)
         with self.engine.connect() as connection:
             tombstone = tombstones.of(connection, [effect_id]).get(effect_id)
         return tombstones.record(tombstone) if tombstone else Record.blank(effect_id)
@@ -85,7 +84,7 @@ class Store(SQLite):
                 found = pruning.find(connection, now, now, 0, 100)
         return pruning.prune(self, found.ready)
 
-    def matches_its_events(self, effect_id):
+    def folded(self, effect_id):
         query = (
             "SELECT at, body FROM onceward_events JOIN onceward_effects ON effect = number "
             "WHERE effect_id = ? ORDER BY onceward_events.version"
@@ -93,9 +92,11 @@ class Store(SQLite):
         folded = Record.blank(effect_id)
         for at, body in self.file.execute(query, [effect_id]):
             fold.apply(folded, rows.entry(0, at, None, body).event, at)
-        return folded == self.record(effect_id) or (
-            not folded.version and self.record(effect_id).pruned
-        )
+        return folded
+
+    def matches_its_events(self, record):
+        folded = self.folded(record.effect_id)
+        return folded == record or (not folded.version and record.pruned)
 
     def facts(self, prefix, file=None):
         query = "SELECT name, value FROM onceward_facts WHERE name LIKE ?"
@@ -129,6 +130,10 @@ class SimulatedLedger(Ledger):
     def _commit(self, writes, changes):
         results = super()._commit(writes, changes)
         self.world.judge.committed(writes, results)
+        answered = {it.effect_id for it in writes if it.read_set.claim}
+        for record in (it for it, _ in changes if it.effect_id in answered):
+            true = self.database.matches_its_events(record)
+            self.world.judge.require(true, "an answer met a record that is not its fold")
         claimed = any(isinstance(each, Claim) for each in results)
         refused = self.refused and self.world.loop.now < CHAOS / 2
         self.world.judge.require(not (claimed and refused), "a claim that no copy will cover")

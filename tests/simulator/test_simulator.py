@@ -6,6 +6,7 @@ from tests.simulator.world import World
 
 # Where each search starts. If a change to the simulator moves the catch, it goes on from there.
 CAUGHT_BY = {
+    "an_answer_trusts_the_version_of_its_claim": 90,
     "a_codec_makes_old_fields_conflict": 13,
     "an_unreadable_witness_is_left_out": 118996,
     "new_fields_wait_for_the_next_probe": 60567,

@@ -469,7 +469,8 @@ class World:
         for effect_id, told in zip(ids, outcomes, strict=True):
             self.judge.finished(self.record(effect_id), told)
             self.judge.require(self.store.restores() <= self.restores, "a false alarm of a restore")
-            self.judge.require(self.store.matches_its_events(effect_id), "a row is not its fold")
+            true = self.store.matches_its_events(self.store.record(effect_id))
+            self.judge.require(true, "a row is not its fold")
         if self.plan.codec == "from the start":
             self.judge.require(not self.store.plain_payloads(), "a payload is stored plain")
         if self.plan.confusion == "another's":

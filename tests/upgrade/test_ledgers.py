@@ -133,8 +133,11 @@ async def test_another_spelling_of_what_it_sent_is_held(engine, reference):
 
 
 @pytest.mark.parametrize(("place", "scope"), [("activity pay", "acme"), ("destination till", None)])
-async def test_the_migration_covers_pruned_effects_and_renamed_types(tmp_path, place, scope):
+async def test_the_migration_covers_pruned_effects_and_renamed_types(
+    tmp_path, place, scope, monkeypatch
+):
     """Format 2 wrote the same rows, less those that are deleted here."""
+    monkeypatch.setattr(rows, "SHORT_HISTORY", 0)
 
     class Renamed(Effect, name="refund.v2"):
         order_id: Identity[str]
