@@ -222,7 +222,7 @@ def test_the_schema_accepts_every_example(schema):
     files = [*ROOT.glob("[sd]*/**/*.toml"), *ROOT.glob("tests/**/*.toml")]
     assert {"starter.toml", "every-key.toml"} <= {each.name for each in files}
     pages = "".join(
-        each.read_text("utf-8") for each in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+        each.read_text("utf-8") for each in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
     )
     examples = re.findall(r"(?s)```toml\n(.*?)```", pages)
     assert len(examples) >= 6
