@@ -1,4 +1,4 @@
-# Onceward on one host. See docs/deployment.md.
+# Onceward on one host. See docs/guides/deployment.md.
 
 x-onceward: &onceward
   image: ${IMAGE_ONCEWARD:-onceward:local}

@@ -182,5 +182,5 @@ def _how_to_guard(activity: str) -> Iterator[str]:
         "As it stands, any failure waits for a person. To need none, give `once` the exceptions",
         "that prove nothing happened (`rejected`, `not_sent`) and a lookup (`probe`).",
         "Several hosts need a postgresql:// ledger. Commands find a ledger by ONCEWARD_LEDGER.",
-        "See docs/existing.md.",
+        "See docs/guides/once.md.",
     )

@@ -301,19 +301,19 @@ class _Gitea(_Forge):
 
 
 class GitHubIssues(_Issues, _GitHub):
-    """Opens an issue on GitHub. The options are in docs/github.md."""
+    """Opens an issue on GitHub. See docs/reference/destinations.md."""
 
     _QUERY = {"state": "all", "sort": "created", "direction": "desc", "per_page": "100"}
 
 
 class GitHubComments(_Comments, _GitHub):
-    """Comments on a GitHub issue or pull request. The options are in docs/github.md."""
+    """Comments on a GitHub issue or pull request. See docs/reference/destinations.md."""
 
     _QUERY = {"per_page": "100"}
 
 
 class GiteaIssues(_Issues, _Gitea):
-    """Opens an issue on the Gitea server at `url`. The options are in docs/github.md."""
+    """Opens an issue on the Gitea server at `url`. See docs/reference/destinations.md."""
 
     _QUERY = {"state": "all", "type": "issues", "limit": "50"}
     # Gitea's links name its public address, which need not be the one that we use.
@@ -321,7 +321,7 @@ class GiteaIssues(_Issues, _Gitea):
 
 
 class GiteaComments(_Comments, _Gitea):
-    """Comments on a Gitea issue or pull request. The options are in docs/github.md."""
+    """Comments on a Gitea issue or pull request. See docs/reference/destinations.md."""
 
     _NEXT_PAGE = "none"
 

@@ -136,7 +136,7 @@ class HttpOptions(DestinationOptions, total=False):
 
 
 class HttpDestination(WireDestination):
-    """Sends an effect's fields in one HTTP request. The options are in docs/http.md."""
+    """Sends an effect's fields in one HTTP request. The options are in docs/reference/http.md."""
 
     reads_by_id = True
 

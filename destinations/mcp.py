@@ -35,7 +35,7 @@ with needs_extra("mcp"):
 
 
 class McpDestination(Destination):
-    """The options are in docs/mcp.md."""
+    """The options are in docs/reference/destinations.md."""
 
     watched = False
 

@@ -102,7 +102,7 @@ class SmtpOptions(DestinationOptions, total=False):
 
 
 class Smtp(Destination):
-    """Hands one message to a mail server. The fields and options are in docs/smtp.md."""
+    """Hands one message to a mail server. See docs/reference/destinations.md."""
 
     watched = False
 

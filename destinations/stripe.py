@@ -80,7 +80,7 @@ class StripeOptions(DestinationOptions, total=False):
 
 
 class StripeRefunds(WireDestination):
-    """One refund for each effect. The fields and options are in docs/stripe.md."""
+    """One refund for each effect. The fields and options are in docs/reference/destinations.md."""
 
     def __init__(self, name: str = "stripe", **options: Unpack[StripeOptions]) -> None:
         options = checked(StripeOptions, options)

@@ -130,7 +130,8 @@ class Effect(BaseModel):
         note: Wording[str] = ""
     ```
 
-    It also takes `approval`, `budgets`, `rate_cap` and `expires_after`: see docs/limits.md.
+    It also takes `approval`, `budgets`, `rate_cap` and `expires_after`:
+    see docs/reference/configuration.md.
     Invalid values raise `InvalidEffect`.
     """
 

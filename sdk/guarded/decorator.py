@@ -93,7 +93,7 @@ def once(
 
     `probe` takes the activity's arguments and returns a list of its results, or is None if the
     destination can't be asked. An exception in `rejected` or `not_sent` proves that nothing
-    happened; any other leaves the send in doubt. See docs/existing.md.
+    happened; any other leaves the send in doubt. See docs/guides/once.md.
     """
     if not workflow.unsafe.in_sandbox():  # It was checked when the worker imported it.
         _, *keywords, _ = inspect.signature(once).parameters

@@ -1,4 +1,4 @@
-"""The configuration file. Its keys are listed in docs/configuration.md."""
+"""The configuration file. Its keys are listed in docs/reference/configuration.md."""
 
 import importlib
 import sys

@@ -38,7 +38,7 @@ async def test_from_init_to_a_duplicate_on_embedded_temporal(tmp_path, reference
         assert len(await reference.committed()) == 1
 
         monkeypatch.setenv("ONCEWARD_TOKEN", token)
-        [documented] = blocks("docs/service.md", "python")
+        [documented] = blocks("docs/guides/service.md", "python")
         exec(re.sub(r"127\.0\.0\.1:\d+", f"127.0.0.1:{port}", documented), {})
     assert service.status == 0
     made = sorted(each.item["order_id"] for each in await reference.committed())

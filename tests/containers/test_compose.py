@@ -1,4 +1,4 @@
-"""docker-compose.yml, used as docs/deployment.md says."""
+"""docker-compose.yml, used as docs/guides/deployment.md says."""
 
 import json
 import os

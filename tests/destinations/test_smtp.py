@@ -4,7 +4,6 @@ import time
 from base64 import b64encode
 from dataclasses import replace
 from email import message_from_bytes, policy
-from pathlib import Path
 
 import httpx
 import pytest
@@ -27,6 +26,7 @@ from onceward.core.model.effects import intent_of
 from onceward.local.postgres import binaries
 from onceward.local.processes import Child, free_port
 from onceward.service.config import load
+from tests.docs.pages import blocks
 
 PASSWORD = "correct-horse"
 BASICS = {"host": "127.0.0.1", "sender": "Café <shop@example.test>"}
@@ -242,9 +242,9 @@ def test_bad_options_are_named(options, blamed):
 
 
 def test_the_documented_toml_loads(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/smtp.md").read_text()
+    [shown] = blocks("docs/reference/destinations.md", "toml", under="E-mail over SMTP")
     path = tmp_path / "onceward.toml"
-    path.write_text(page.split("```toml")[1].split("```")[0])
+    path.write_text(shown)
     monkeypatch.setenv("SMTP_PASSWORD", PASSWORD)
     [smtp] = load(path).routes.values()
     assert smtp.declaration.tier == "C3"

@@ -30,6 +30,7 @@ from onceward.core.model.effects import intent_of
 from onceward.destinations._http.wire import Reply
 from onceward.destinations.stripe import API_VERSION
 from onceward.service.config import load
+from tests.docs.pages import blocks
 from tests.support.pad import Pad
 from tests.support.stripe import KEY, Refund, localstripe, routes
 
@@ -196,9 +197,9 @@ def test_a_full_refund_must_be_asked_for():
 
 @pytest.mark.parametrize(("line", "tier"), [("", "C1"), ("key_window = false", "C2")])
 def test_the_documented_toml_loads(tmp_path, monkeypatch, line, tier):
-    page = (Path(__file__).parents[2] / "docs/stripe.md").read_text()
+    [shown] = blocks("docs/reference/destinations.md", "toml", under="Stripe refunds")
     path = tmp_path / "onceward.toml"
-    path.write_text(page.split("```toml")[1].split("```")[0] + line)
+    path.write_text(shown + line)
     monkeypatch.setenv("STRIPE_API_KEY", KEY)
     [stripe] = load(path).routes.values()
     assert stripe.declaration.tier == tier

@@ -12,8 +12,12 @@ TUTORIAL = "docs/tutorial.md"
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
-def blocks(page, *languages):
-    return [code for language, code in FENCE.findall(PAGES[page]) if language in languages]
+def blocks(page, *languages, under=None):
+    """A page's code, or that of the section with the heading `under`."""
+    text = PAGES[page]
+    if under:
+        text = text.split(f"\n## {under}\n")[1].split("\n## ")[0]
+    return [code for language, code in FENCE.findall(text) if language in languages]
 
 
 def spans(text):

@@ -1,4 +1,4 @@
-"""The examples in the README and the tutorial run as they are printed."""
+"""The README shows only what is tested, and every link to a page leads somewhere."""
 
 import re
 import subprocess
@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from tests.docs.pages import blocks
-from tests.support.command import ROOT, onceward
+from tests.docs.pages import PAGES, TUTORIAL, blocks
+from tests.support.command import ROOT
 
 
 def python(*arguments, cwd):
@@ -16,29 +16,21 @@ def python(*arguments, cwd):
     return done.stdout
 
 
-def test_the_tutorial_settles_a_lost_reply(tmp_path):
-    (tmp_path / "shop.py").write_text("\n\n".join(blocks("docs/tutorial.md", "python")))
-    running, reading = (each.splitlines() for each in blocks("docs/tutorial.md", "console"))
-    assert python(*running[0].split()[2:], cwd=tmp_path).splitlines() == running[1:]
-    effect = onceward(*reading[0].split()[2:], cwd=tmp_path).stdout.splitlines()[1].split()[0]
-    timeline = onceward(*reading[1].replace("EFFECT", effect).split()[2:], cwd=tmp_path).stdout
-    assert [line for line in reading[2:] if line not in timeline] == []
+@pytest.mark.parametrize("language", ["python", "console"])
+def test_the_readmes_code_is_made_of_lines_from_the_tested_tutorial(language):
+    tutorial = "".join(blocks(TUTORIAL, language, "diff"))
+    known = {line.removeprefix("+").strip() for line in tutorial.splitlines()}
+    shown = [line.strip() for block in blocks("README.md", language) for line in block.splitlines()]
+    assert len(shown) > 3
+    assert [line for line in shown if line not in known] == []
 
 
-def test_the_readmes_python_is_made_of_lines_from_the_tested_examples():
-    examples = "".join(path.read_text() for path in (ROOT / "examples").glob("*.py"))
-    known = {line.strip() for line in examples.splitlines()}
-    shown = [line.strip() for block in blocks("README.md", "python") for line in block.splitlines()]
-    assert len(shown) > 5
-    assert [line for line in shown if line not in known and not line.startswith("#")] == []
-
-
-def test_the_readmes_program_runs(tmp_path):
+def test_the_example_of_perform_runs(tmp_path):
     assert "refunds paid: 1" in python(ROOT / "examples/refund.py", cwd=tmp_path)
 
 
 @pytest.mark.parametrize(
-    "page", [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")], ids=lambda p: p.name
+    "page", [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")], ids=lambda p: str(p.relative_to(ROOT))
 )
 def test_every_link_leads_somewhere(page):
     for target, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
@@ -47,3 +39,15 @@ def test_every_link_leads_somewhere(page):
         if heading:
             titles = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
             assert heading in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
+
+
+def test_the_readme_lists_every_page():
+    assert [page for page in PAGES if f"]({page})" not in PAGES["README.md"]] == ["README.md"]
+
+
+def test_every_page_that_the_source_names_exists():
+    files = [*ROOT.glob("*.yml"), *ROOT.glob("[a-z]*/**/*.py"), *ROOT.glob("[a-z]*/**/*.toml")]
+    text = "".join(it.read_text("utf-8") for it in files if not it.is_relative_to(ROOT / "build"))
+    named = set(re.findall(r"\bdocs/[\w/-]+\.md", text))
+    assert len(named) > 5
+    assert named - PAGES.keys() == set()

@@ -17,7 +17,7 @@ from temporalio.worker import Worker
 
 import onceward
 from onceward.testing import MemoryDestination
-from tests.docs.pages import FENCE, PAGES, blocks
+from tests.docs.pages import FENCE, PAGES, TUTORIAL, blocks
 from tests.support.command import ROOT
 
 # A page may use any public name without importing it.
@@ -26,7 +26,7 @@ PUBLIC = "from onceward import *; from onceward.agents import *"
 NOT_SUPPLIED = {
     *("arguments", "call", "context", "database", "find_refunds", "ledger_url", "on_event"),
     *("CardClosed", "FunctionTool", "order_id", "plugin", "text", "tool", "ToolContext", "web"),
-    "codec",
+    *("codec", "paid_for", "return_order"),
 }
 # What it leaves to its reader, but uses only in a function that no block calls.
 NOT_CALLED = {"Parcel", "provider", "SANDBOX_URL", "Transfer"}
@@ -64,6 +64,7 @@ def supplied(address=None, client=None):
         "customer": types.SimpleNamespace(order_ids=["ORD-1", "ORD-2"]),
         "order": types.SimpleNamespace(id="ORD-1"),
         "payments": MemoryDestination(),
+        "workflow": workflow,
     }
 
 
@@ -73,6 +74,8 @@ def as_module(text):
     for fence in FENCE.finditer(text):
         if fence[1] == "python":
             first, code = text.count("\n", 0, fence.start(2)), fence[2].splitlines()
+            # The tutorial's files import one another, and here they are one module.
+            code = [re.sub(r"from (bank|refunds|shop) import .*", "pass", line) for line in code]
             lines[first : first + len(code)] = code
     return "\n".join(lines)
 
@@ -129,7 +132,9 @@ async def run_blocks(codes, namespace):
 
 
 RUNNABLE = {
-    page: codes for page in PAGES if (codes := list(filter(runnable, blocks(page, "python"))))
+    page: codes
+    for page in PAGES
+    if page != TUTORIAL and (codes := list(filter(runnable, blocks(page, "python"))))
 }
 
 
@@ -138,6 +143,7 @@ async def test_the_blocks_run(page, temporal_address, onceward_env, tmp_path, mo
     monkeypatch.chdir(tmp_path)
     for variable in re.findall(r'os\.environ\["(\w+)"\]', PAGES[page]):
         monkeypatch.setenv(variable, "sk_test_not_a_real_one")
+    monkeypatch.setenv("TEMPORAL_ADDRESS", temporal_address)
     module = types.ModuleType("page")
     monkeypatch.setitem(sys.modules, "page", module)
     namespace = vars(module)

@@ -9,7 +9,7 @@ from tests.support.command import ROOT
 
 def test_the_saga_refunds_what_was_on_the_wire(tmp_path):
     example = ROOT / "examples/saga.py"
-    [shown] = blocks("docs/sagas.md", "python")
+    [shown] = blocks("docs/guides/perform.md", "python", under="Sagas")
     assert textwrap.indent(shown, " " * 8) in example.read_text()
     assert python(example, cwd=tmp_path).splitlines() == [
         "cancelled: refunded",

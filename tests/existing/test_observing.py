@@ -105,7 +105,7 @@ def test_a_large_or_tangled_result_keeps_its_id_and_short_fields():
 
 
 async def test_the_documented_json_through_temporals_command(onceward_env, temporal_address):
-    [asked, answer], shop = blocks("docs/service.md", "json"), MemoryDestination()
+    [asked, answer], shop = blocks("docs/guides/service.md", "json"), MemoryDestination()
     async with onceward_env({Order: shop}) as env:
 
         async def execute():

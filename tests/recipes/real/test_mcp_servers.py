@@ -66,7 +66,8 @@ def repo(tmp_path):
 
 
 async def test_a_commit_is_made_once_though_the_server_dies(tmp_path, temporal_address, path, repo):
-    (tmp_path / "onceward.toml").write_text(blocks("docs/mcp.md", "toml")[0])
+    [shown] = blocks("docs/guides/agents.md", "toml", under="Guard an MCP server")
+    (tmp_path / "onceward.toml").write_text(shown)
     (hook := repo / ".git/hooks/post-commit").write_text(KILLING_HOOK)
     hook.chmod(0o700)
     where = {"repo_path": str(repo)}
