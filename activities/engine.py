@@ -242,12 +242,9 @@ class Engine:
         # Started before the claim, so this timer ends no later than the ledger's deadline.
         deadline = asyncio.get_running_loop().time() + route.declaration.send_timeout
         with tracing.span("claim", route, effect_id) as span:
-
-            def traced(tx: Transaction, token: str) -> NextAction:
-                tx.trace = span.trace_id
-                return decide(tx, token)
-
-            action = await self._commit(route, effect_id, traced, read_set)
+            if span.trace_id:
+                decide = partial(_traced, decide, span.trace_id)
+            action = await self._commit(route, effect_id, decide, read_set)
             span.outcome = (
                 action.outcome.kind.value
                 if isinstance(action, Result)
@@ -337,7 +334,8 @@ class Engine:
     ) -> Outcome:
         ledger, receipt = self.ledger, None
         if isinstance(answer, Ok):
-            [answer] = await object_ids.salted(ledger, route.destination, claim.salt, [answer])
+            if claim.salt:
+                [answer] = await object_ids.salted(ledger, route.destination, claim.salt, [answer])
             if answer.id and route.declaration.probes:
                 receipt = (route.destination, answer.id)
         failed = isinstance(answer, Ambiguous | NotSent)
@@ -372,6 +370,11 @@ class Engine:
         error = None if task.cancelled() else task.exception()
         if error and not isinstance(error, LedgerUnavailable):
             log.error("step failed", exc_info=error)
+
+
+def _traced(decide: Decide, trace_id: str, tx: Transaction, token: str) -> NextAction:
+    tx.trace = trace_id
+    return decide(tx, token)
 
 
 def _went_well(route: Route, transition: asyncio.Task[Probe | Result | Outcome]) -> bool | None:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -19,11 +19,13 @@ class Span:
     """For the traced code to set."""
 
 
+def span(step: str, route: Route, effect_id: str) -> AbstractContextManager[Span]:
+    tracer = _tracer()
+    return _span(tracer, step, route, effect_id) if tracer else nullcontext(Span())
+
+
 @contextmanager
-def span(step: str, route: Route, effect_id: str) -> Iterator[Span]:
-    if (tracer := _tracer()) is None:
-        yield Span()
-        return
+def _span(tracer: "Tracer", step: str, route: Route, effect_id: str) -> Iterator[Span]:
     about = {"onceward.effect_id": effect_id, "onceward.effect_type": route.effect_type.name}
     # An exception's text can hold a credential.
     with tracer.start_as_current_span(

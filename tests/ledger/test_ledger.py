@@ -2,7 +2,6 @@ import asyncio
 import socket
 from functools import partial
 
-import msgspec
 import pytest
 from sqlalchemy import select
 from sqlalchemy.exc import DBAPIError
@@ -14,11 +13,11 @@ from onceward.core.model.controls import ControlKind, Target
 from onceward.core.model.declaration import declare
 from onceward.core.model.effects import Effect, Identity, Route, intent_of, type_of
 from onceward.core.model.limits import RateCap
-from onceward.core.model.record import Record
 from onceward.core.model.states import Hold
 from onceward.core.protocol import evidence, transitions
 from onceward.core.protocol.next_actions import Claim, Result
-from onceward.ledger import Ledger, ReadSet, controls
+from onceward.ledger import Ledger, ReadSet, controls, search
+from onceward.ledger.rows import outline, records, snapshot
 from onceward.ledger.tables import EffectRow, EventRow, PayloadRow
 from tests.support.pad import ANA, Refund
 
@@ -41,7 +40,7 @@ def request(order_id, who="first", model=Refund):
 
 def answer(ledger, claim, given):
     change = partial(evidence.record_answer, route=route_of(Refund), claim=claim, answer=given)
-    return ledger.apply(claim.subject.effect_id, change)
+    return ledger.apply(claim.subject.effect_id, change, ReadSet(claim=claim))
 
 
 def rows(ledger, table):
@@ -74,7 +73,9 @@ async def test_events_are_append_only(ledger):
     assert await rows(ledger, EventRow) == before != []
 
 
-async def test_the_cached_record_is_the_fold(ledger):
+@pytest.mark.parametrize("short_history", [0, 5])
+async def test_a_record_is_the_fold_with_or_without_a_snapshot(ledger, monkeypatch, short_history):
+    monkeypatch.setattr("onceward.ledger.rows.SHORT_HISTORY", short_history)
     first, second, _ = await asyncio.gather(*(ledger.apply(*request(n)) for n in range(3)))
     await answer(ledger, first, Ok("r1", {"n": 1}))
     await answer(ledger, second, NotSent("busy", 3))
@@ -84,8 +85,34 @@ async def test_the_cached_record_is_the_fold(ledger):
     assert {row.state for row in cached} == {"SETTLED_COMMITTED", "PERSISTED", "DISPATCHED"}
     for row in cached:
         history = await ledger.history(row.effect_id)
-        assert msgspec.json.decode(row.record, type=Record) == history.record
+        assert await ledger.read(search.records, [row.effect_id]) == [history.record]
+        assert snapshot(row.record) == (history.record if row.version > short_history else None)
+        assert outline(row.record).material == history.record.binding.material
         assert row.version == len(history.entries)
+
+
+async def test_an_answer_meets_what_has_happened_since_its_claim(ledgers):
+    claim = await ledgers[0].apply(*request(1))
+    await ledgers[1].apply(*request(1, "other"))
+    assert (await answer(ledgers[0], claim, Ok("r1"))).kind == "committed"
+    history = await ledgers[0].history(claim.subject.effect_id)
+    assert [entry.version for entry in history.entries] == [1, 2, 3, 4, 5, 6]
+
+
+async def test_an_effect_that_has_lost_events_is_not_sent_again(ledger):
+    await ledger.apply(*request(1))
+    with ledger.database.writing() as (sql, _):  # As if the last two had been deleted.
+        sql.exec_driver_sql("UPDATE onceward_effects SET version = version + 2")
+    with pytest.raises(LedgerUnavailable, match="has lost some of its events"):
+        await ledger.apply(*request(1, "other"))
+
+
+async def test_a_row_is_read_at_its_own_version_although_events_follow(ledger):
+    claim = await ledger.apply(*request(1))
+    listed = await ledger.read(search.matching, search.Filter(), None, 1, True)
+    await answer(ledger, claim, Ok("r1"))
+    [record] = (await ledger.read(records, listed)).values()
+    assert (record.version, record.state) == (4, "DISPATCHED")
 
 
 async def test_racing_writers_get_one_claim_for_each_effect(ledgers):
@@ -108,9 +135,7 @@ async def test_a_change_that_raises_leaves_no_trace_in_a_shared_commit(ledger):
     )
     assert list(map(type, results)) == [ZeroDivisionError, Claim, *[ZeroDivisionError] * 2]
     [row] = await rows(ledger, EffectRow)
-    assert (
-        msgspec.json.decode(row.record, type=Record) == (await ledger.history(row.effect_id)).record
-    )
+    assert row.version == len((await ledger.history(row.effect_id)).entries) == 4
     assert "spoilt" not in str(await rows(ledger, EventRow))
     assert len(await rows(ledger, PayloadRow)) == 1
 

@@ -137,7 +137,7 @@ async def test_the_migration_covers_pruned_effects_and_renamed_types(
     tmp_path, place, scope, monkeypatch
 ):
     """Format 2 wrote the same rows, less those that are deleted here."""
-    monkeypatch.setattr(rows, "SHORT_HISTORY", 0)
+    monkeypatch.setattr("onceward.ledger.rows.SHORT_HISTORY", 0)
 
     class Renamed(Effect, name="refund.v2"):
         order_id: Identity[str]

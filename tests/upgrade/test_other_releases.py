@@ -12,7 +12,7 @@ from temporalio.worker import Worker
 from onceward import LedgerUnavailable, Onceward
 from onceward.core.errors import NewerRelease, WrongLedger
 from onceward.core.model.callers import Caller
-from onceward.ledger import Ledger, schema
+from onceward.ledger import Ledger, rows, schema
 from tests.support.command import onceward
 from tests.support.counter import Till, counter_in
 from tests.support.waiting import eventually
@@ -27,7 +27,8 @@ UNKNOWN_RECORDS = {
 
 
 @pytest.mark.parametrize("change", UNKNOWN_RECORDS)
-async def test_a_record_that_cant_be_read_is_folded_again(tmp_path, change):
+async def test_a_record_that_cant_be_read_is_folded_again(tmp_path, change, monkeypatch):
+    monkeypatch.setattr(rows, "SHORT_HISTORY", 0)
     async with counter_in(tmp_path, till := Till(probes=False)) as counter:
         await counter.engine.perform(counter.intent, Caller("first"))
         url = f"sqlite:///{counter.database.path}"
