@@ -6,7 +6,7 @@ one raises `Needed`, leaves no trace, and is run again with what it lacked in it
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Self
 
 import msgspec
@@ -71,10 +71,9 @@ class Needed(Exception):
     salt_of: str | None = None
 
 
-@dataclass(slots=True)
-class Memo:
-    encoded: dict[str, str] = field(default_factory=dict)
-    decoded: dict[str, str] = field(default_factory=dict)
+class Memo(msgspec.Struct, gc=False):
+    encoded: dict[str, str] = {}
+    decoded: dict[str, str] = {}
     salt: str | None = None
 
 

@@ -38,4 +38,6 @@ def of(record: Record, new_entries: Sequence[Entry], *, first: bool) -> set[str]
             keys.add(claimed(entry.at))
     if found := objects.found_as(record):
         keys.add(FOUND + found[:MAX_NAME])
-    return keys.union(id_[:MAX_NAME] for id_ in record.object_ids)
+    for id_ in record.object_ids:
+        keys.add(id_[:MAX_NAME])
+    return keys

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import partial
@@ -82,7 +82,12 @@ class Ledger:
         await self.run(schema.register, types)
         self._declared |= {it.name: it for it in types}
         memo = Memo()
-        await self._supplied(partial(self.run, recount.register, types, self.codec, memo), memo)
+        while True:
+            try:
+                return await self.run(recount.register, types, self.codec, memo)
+            except Needed as error:
+                needed = error
+            await self._supply(needed, memo)
 
     async def close(self) -> None:
         if self._committer:
@@ -119,8 +124,13 @@ class Ledger:
         write = Write(effect_id, change, read_set)
         if read_set.intent and self.codec.of_worker:  # It spares a new effect a second run.
             await self.codec.supply(Needed(encode=[read_set.intent.payload]), write.memo)
-        result: T = await self._supplied(partial(self._enqueue, write), write.memo)
-        return result
+        while True:
+            try:
+                result: T = await self._enqueue(write)
+                return result
+            except Needed as error:
+                needed = error
+            await self._supply(needed, write.memo)
 
     def _enqueue(self, write: Write) -> asyncio.Future[Any]:
         future = asyncio.get_running_loop().create_future()
@@ -129,15 +139,10 @@ class Ledger:
             self._committer = asyncio.create_task(self._commit_queue())
         return future
 
-    async def _supplied(self, attempt: Callable[[], Awaitable[T]], memo: Memo) -> T:
-        while True:
-            try:
-                return await attempt()
-            except Needed as error:
-                needed = error
-            if needed.salt_of:
-                memo.salt = await self.salt(needed.salt_of)
-            await self.codec.supply(needed, memo)
+    async def _supply(self, needed: Needed, memo: Memo) -> None:
+        if needed.salt_of:
+            memo.salt = await self.salt(needed.salt_of)
+        await self.codec.supply(needed, memo)
 
     async def salt(self, effect_type: str, *, cover: bool = False) -> str:
         """Empty unless a codec covers the type. A worker's does from now on, or any to `cover`."""
@@ -232,40 +237,51 @@ class Ledger:
     def _commit(
         self, writes: Sequence[Write], changes: list[tuple[Record, list[Entry]]]
     ) -> list[Any]:
-        committing = False
+        committing, linked = False, set[str]()
 
-        def transact(linked: frozenset[str] = frozenset()) -> list[Any]:
+        def transact() -> tuple[Batch, list[Any]]:
             nonlocal committing
-            locks = (name for write in writes for name in write.locks)  # SQLite reads none.
-            try:
-                with self.database.writing(chain(locks, linked)) as (connection, now):
-                    epoch, known = self.database.epoch, self.watermarks
-                    if known.must_consult(epoch) and self._clock() >= self._consult_at:
-                        raise _Reconnected(epoch)
-                    batch = Batch(self.database, connection, now, writes, linked, known, self.codec)
-                    results = batch.run()
-                    committing = True
-            except Linked as more:
-                return transact(linked | more.effect_ids)
-            changes.extend(batch.changes)
-            if batch.shared.watermarks:
-                self.watermarks.own = {**self.watermarks.own, **batch.shared.watermarks}
-            for alarm in batch.shared.alarms:
-                alarms.warning("%s", printable(alarm))
-            for record in batch.settled if log.isEnabledFor(logging.INFO) else ():
-                log.info("%s", _settled(record), extra={"effect_id": record.effect_id})
-            return results
+            while True:
+                locks = (name for write in writes for name in write.locks)  # SQLite reads none.
+                try:
+                    with self.database.writing(chain(locks, linked)) as (connection, now):
+                        batch = self._batch(connection, now, writes, linked)
+                        results = batch.run()
+                        committing = True
+                    return batch, results
+                except Linked as more:
+                    linked.update(more.effect_ids)
 
         try:
-            return _reconnecting(transact, lambda: not committing)
+            batch, results = _reconnecting(transact, lambda: not committing)
         except _Reconnected:
             raise
         except Exception as error:
             outage = committing or isinstance(error, OperationalError | InterfaceError)
             if outage or len(writes) == 1:
                 return [self._unavailable(error) for _ in writes]
+        else:
+            changes.extend(batch.changes)
+            self._committed(batch)
+            return results
         # Nothing was committed and the database is up, so one write is bad. Spare the others.
         return [self._alone(write, changes) for write in writes]
+
+    def _batch(
+        self, connection: Connection, now: float, writes: Sequence[Write], linked: set[str]
+    ) -> Batch:
+        epoch, known = self.database.epoch, self.watermarks
+        if known.must_consult(epoch) and self._clock() >= self._consult_at:
+            raise _Reconnected(epoch)
+        return Batch(self.database, connection, now, writes, sorted(linked), known, self.codec)
+
+    def _committed(self, batch: Batch) -> None:
+        if batch.shared.watermarks:
+            self.watermarks.own = {**self.watermarks.own, **batch.shared.watermarks}
+        for alarm in batch.shared.alarms:
+            alarms.warning("%s", printable(alarm))
+        for record in batch.settled if log.isEnabledFor(logging.INFO) else ():
+            log.info("%s", _settled(record), extra={"effect_id": record.effect_id})
 
     def _alone(self, write: Write, changes: list[tuple[Record, list[Entry]]]) -> Any:
         try:

@@ -54,7 +54,7 @@ SELF_DECLARED = Signature(
 )
 
 
-class ReadSet(Struct, frozen=True):
+class ReadSet(Struct, frozen=True, gc=False):
     """What a change will look at, so that it can be read before the change runs."""
 
     route: Route | None = None

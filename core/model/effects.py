@@ -108,7 +108,7 @@ class Route:
         return account
 
 
-class Intent(Struct, frozen=True):
+class Intent(Struct, frozen=True, gc=False):
     """A valid request in canonical form."""
 
     subject: Subject

@@ -353,7 +353,7 @@ Event: TypeAlias = (
 )
 
 
-class Entry(Struct, frozen=True):
+class Entry(Struct, frozen=True, gc=False):
     """An event in its place in an effect's history, with the state that it left."""
 
     version: int

@@ -1,6 +1,5 @@
 """How each event changes a record. This knows no declaration, so a history always folds alike."""
 
-from collections import Counter
 from collections.abc import Iterable
 from typing import assert_never
 
@@ -362,14 +361,14 @@ def _probed(record: Record, waiting: Open, event: events.Probed, at: float) -> N
 
 def _present(record: Record, matches: Iterable[Match], source: Source, at: float) -> None:
     """Count the objects. Counts never fall, so an object that later vanishes is not forgotten."""
-    tally: Counter[str] = Counter()
+    tally: dict[str, int] = {}
     for match in matches:
         reference = match.reference or record.reference
         seen = record.seen.setdefault(reference, Seen([], 0))
         # An id that an operator typed may be misspelt, and would then count as a second object.
         if match.id is not None and match.id not in seen.ids and source is not Source.OPERATOR:
             seen.ids.append(match.id)
-        tally[reference] += 1
+        tally[reference] = tally.get(reference, 0) + 1
         sent = [attempt for attempt in record.attempts if attempt.reference == reference]
         receipts = sum(
             attempt.status is AttemptStatus.OK and not attempt.replay for attempt in sent

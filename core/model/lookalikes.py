@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
 from difflib import SequenceMatcher
+from functools import lru_cache
 
 from msgspec import Struct
 
@@ -34,6 +35,7 @@ class Alias(Struct, frozen=True, array_like=True):
     identity: tuple[str, ...]
 
 
+@lru_cache(1024)
 def folded(value: str) -> str:
     """The same text for all look-alikes."""
     if not (value.isascii() and value.isprintable()):

@@ -101,7 +101,7 @@ def outcome_of(
     """Where the effect stands, for a request that agrees with it and is not denied."""
     state = record.state
     if proof := record.proof:
-        mine = proof.request_id == request_id
+        mine, progress = proof.request_id == request_id, record.progress
         text = stored(record.result)
         result = json.loads(text) if text else None
         return Outcome(
@@ -115,9 +115,9 @@ def outcome_of(
                 proof.destination_id,
                 result,
                 not mine,
-                record.progress,
+                progress,
             ),
-            progress=record.progress,
+            progress=progress,
         )
     if failure := record.failure:
         return Outcome(

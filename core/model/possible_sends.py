@@ -67,7 +67,7 @@ def in_record(record: Record) -> list[PossibleSend]:
         sends.append(PossibleSend(Cause.CUTOVER, record.reference))
     if current.unverified:
         sends.append(PossibleSend(Cause.CANCELLED_AFTER_RESTORE, record.reference))
-    return sends + _resent(record)
+    return sends + _resent(record) if len(record.attempts) > 1 else sends
 
 
 def _resent(record: Record) -> list[PossibleSend]:

@@ -29,7 +29,9 @@ _REMEMBERED = 20
 @rule("an outage holds the other sends")
 def before_sending(tx: Transaction, declared: Declaration) -> Step | None:
     breaker, now, record = _of(tx, declared), tx.now, tx.record
-    phase, share = breaker.phase, int(record.effect_id[:4], 16) / 0x10000
+    if (phase := breaker.phase) is None:
+        return None
+    share = int(record.effect_id[:4], 16) / 0x10000
     if isinstance(phase, RampUp):
         release_at = phase.at + share * (phase.until - phase.at)
         return (
@@ -37,7 +39,7 @@ def before_sending(tx: Transaction, declared: Declaration) -> Step | None:
             if record.hold is Hold.BREAKER and now < release_at
             else None
         )
-    if phase is None or _spared(tx, breaker):
+    if _spared(tx, breaker):
         return None
     spread, ready_at = min(phase.pause, SPREAD), phase.trial_at
     counted = len(breaker.failed) >= FAILURES
@@ -120,6 +122,8 @@ def answered(tx: Transaction, declared: Declaration, attempt: Attempt, answer: A
 @rule("a send that arrives ends the outage")
 def arrived(tx: Transaction, declared: Declaration, attempt: Attempt) -> None:
     breaker, now = _of(tx, declared), tx.now
+    if breaker is _HEALTHY:
+        return
     stale = attempt.claimed_at < breaker.since or attempt.deadline < now - RECENT
     if stale or now < breaker.quiet_until:
         return

@@ -17,7 +17,7 @@ from onceward.core.protocol.transaction import Transaction
 from onceward.core.rules import rule
 
 
-class Claim(Struct, frozen=True):
+class Claim(Struct, frozen=True, gc=False):
     """Once committed, the permission for exactly one send."""
 
     subject: Subject
@@ -55,7 +55,7 @@ class Probe(Struct, frozen=True):
     salt: str = ""
 
 
-class Result(Struct, frozen=True):
+class Result(Struct, frozen=True, gc=False):
     outcome: Outcome
     delay: float | None = None
     """Seconds until the next step's wait ends. None if time alone changes nothing."""
@@ -116,7 +116,7 @@ def claim(
     stamp = _stamp(record, record.reference, declared)
     account = declared.account(record.subject.scope) or ""
     styled = None if stamp == record.reference else stamp
-    for charge in budgets.owed(tx, route.effect_type, payload):
+    for charge in budgets.owed(tx, route.effect_type, payload) if route.effect_type.budgets else ():
         # One that can't be told was approved, and takes all the room that there is.
         cost = charge.cost if charge.cost.is_finite() else amount_of(charge.budget.limit)
         tx.spends[charge.key] = (cost, tx.now + charge.budget.period)

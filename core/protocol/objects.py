@@ -103,7 +103,9 @@ def check_receipt(
     tx: Transaction, destination: str, declared: Declaration, object_id: str | None
 ) -> None:
     """The probe came while this reply was on its way. `ReadSet.receipt` must name the id."""
-    record, held = tx.record, tx.shared.claimants.get((destination, object_id or ""), {})
+    record, held = tx.record, tx.shared.claimants.get((destination, object_id or ""))
+    if not held:
+        return
     takers = (it for it in held.values() if found_as(it) == object_id)
     if object_id and (other := rival(record, record.subject, takers, declared)):
         detail = (

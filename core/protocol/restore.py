@@ -125,9 +125,11 @@ class RecoveryCheck:
 def recovery_check(tx: Transaction, declared: Declaration | None = None) -> RecoveryCheck | None:
     """May the ledger have forgotten a send of this effect? None if not, or if it exists anyway."""
     record = tx.record
+    if record.proof:
+        return None
     known_since = record.created_at or tx.now
     times = [each.at for each in tx.shared.on(Target.ALL, "") if bears(each, known_since)]
-    if record.proof or not (times or record.generation.cutover_at):
+    if not (times or record.generation.cutover_at):
         return None
     used = tx.shared.used if times else ()
     return RecoveryCheck(max(times, default=0), record, declared or _UNKNOWN, tx.now, used)
