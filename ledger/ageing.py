@@ -1,6 +1,10 @@
-"""For the benchmark: growing a ledger, by copying its first three effects under new ids."""
+"""For the benchmark: measuring a ledger, and growing one by copying its first three effects."""
 
-from sqlalchemy import text
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sqlalchemy import Pool, event, text
 
 from onceward.ledger.database import Database
 
@@ -85,6 +89,22 @@ def bytes_in_use(database: Database) -> int:
             for name in ("page_size", "page_count", "freelist_count")
         )
     return size * (pages - free)
+
+
+@contextmanager
+def sqlite_statements() -> Iterator[list[str]]:
+    """Those that SQLite runs on the connections that are opened meanwhile."""
+    run: list[str] = []
+
+    def trace(connection: object, _: object) -> None:
+        if isinstance(connection, sqlite3.Connection):
+            connection.set_trace_callback(run.append)
+
+    event.listen(Pool, "connect", trace)
+    try:
+        yield run
+    finally:
+        event.remove(Pool, "connect", trace)
 
 
 def _run(database: Database, *statements: str) -> None:

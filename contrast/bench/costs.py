@@ -11,12 +11,14 @@ from typing import Any
 import httpx
 
 from onceward import effect_id
-from onceward.contrast.bench import flows
-from onceward.contrast.bench.flows import Many, One, Plain
+from onceward.contrast.bench import plain
+from onceward.contrast.bench.flows import Many, One
+from onceward.contrast.bench.plain import Plain, fields
 from onceward.contrast.bench.ratios import engine_side
 from onceward.contrast.bench.rig import (
     AGED,
     AGED_QUICK,
+    BenchWorker,
     fill,
     order_ids,
     rate,
@@ -49,11 +51,11 @@ async def latency(stage: Stage, quick: bool) -> Costs:
         "plain": lambda: worker.run(Plain, order_ids(1)),
     }
     times = await timings(WARM_UP + (40 if quick else 300), calls)
-    ours, plain = (quantiles(times[side][WARM_UP:], n=100, method="inclusive") for side in calls)
+    ours, bare = (quantiles(times[side][WARM_UP:], n=100, method="inclusive") for side in calls)
     return {
         f"{what} latency at p{rank}, ms": round(value, 1)
         for rank in (50, 99)
-        for what, value in (("plain", plain[rank - 1]), ("added", ours[rank - 1] - plain[rank - 1]))
+        for what, value in (("plain", bare[rank - 1]), ("added", ours[rank - 1] - bare[rank - 1]))
     }
 
 
@@ -71,7 +73,7 @@ async def recovery(stage: Stage, quick: bool) -> Costs:
         killed_at = time.time()
         await worker.child.kill()
         worker = await start_worker(stage, stage.ledger_url, proxy.url, worker.queue)
-        id_ = effect_id(Order(**flows.fields(order_id)), scope=SCOPE)
+        id_ = effect_id(Order(**fields(order_id)), scope=SCOPE)
         settled, _ = await stage.recorded(id_, events.Found)
         found.append(settled.at - killed_at)
         await run.result()
@@ -101,14 +103,24 @@ async def footprint(stage: Stage, quick: bool) -> Costs:
 
 
 async def memory(stage: Stage, quick: bool) -> Costs:
-    costs, done = {}, 0
+    """In workflows of 1,000 effects, three at a time."""
+
+    async def resident(worker: BenchWorker, flow: type, effects: int) -> int:
+        await rate(stage, worker.side(flow, effects, 1000, 3))
+        kib = subprocess.check_output(["ps", "-o", "rss=", "-p", str(worker.child.pid)])
+        return int(kib) * 1024 // 10**6
+
+    queue, code = stage.queue("plain"), f"from {plain.__name__} import main; main()"
+    command = [sys.executable, "-c", code, stage.address, queue, stage.reference.url]
+    async with Child(command, stage.folder / "plain.log") as child:
+        await child.ready(plain.READY)
+        theirs = await resident(BenchWorker(stage, queue, child), Plain, 10_000)
     worker = await start_worker(stage, f"sqlite:///{stage.folder}/memory.db")
-    for total in (10_000, 100_000):
-        await rate(stage, worker.side(Many, total - done, 1000, 3))
-        resident = subprocess.check_output(["ps", "-o", "rss=", "-p", str(worker.child.pid)])
-        costs[f"a worker's memory after {total:,} effects, MB"] = int(resident) * 1024 // 10**6
-        done = total
-    return costs
+    return {
+        "a plain worker's memory after 10,000 effects, MB": theirs,
+        "a worker's memory after 10,000 effects, MB": await resident(worker, Many, 10_000),
+        "a worker's memory after 100,000 effects, MB": await resident(worker, Many, 90_000),
+    }
 
 
 async def console(stage: Stage, quick: bool) -> Costs:

@@ -11,7 +11,8 @@ from onceward import OncewardError
 from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
 from onceward.contrast.bench import flows
-from onceward.contrast.bench.flows import IN_FLIGHT, Many, One, Plain
+from onceward.contrast.bench.flows import IN_FLIGHT, Many, One
+from onceward.contrast.bench.plain import Plain, Unprotected, fields, post
 from onceward.contrast.bench.rig import (
     AGED,
     AGED_QUICK,
@@ -95,8 +96,8 @@ async def service(stage: Stage, quick: bool) -> Comparison:
     stage.stack.push_async_callback(wire.close)
 
     async def request(order_id: str) -> None:
-        body = {"type": "order.create", "scope": SCOPE, "fields": flows.fields(order_id)}
-        await flows.post(wire, f"http://127.0.0.1:{port}/v1/effects?wait=60", body)
+        body = {"type": "order.create", "scope": SCOPE, "fields": fields(order_id)}
+        await post(wire, f"http://127.0.0.1:{port}/v1/effects?wait=60", body)
 
     ours = Side(512, lambda ids: each(ids, IN_FLIGHT, request))
     return await compare(stage, _rounds(quick), ours, worker.side(Plain, 64, 1, IN_FLIGHT))
@@ -107,7 +108,7 @@ async def engine_side(stage: Stage, url: str, model: type[Order] = Order) -> Asy
     engine = Engine(Ledger(url), Routes({model: flows.routes(stage.reference.url)[Order]}))
 
     async def perform(order_id: str) -> None:
-        await engine.perform(intent_of(model(**flows.fields(order_id)), SCOPE), Caller(order_id))
+        await engine.perform(intent_of(model(**fields(order_id)), SCOPE), Caller(order_id))
 
     await engine.open()
     try:
@@ -117,7 +118,7 @@ async def engine_side(stage: Stage, url: str, model: type[Order] = Order) -> Asy
 
 
 async def engine(stage: Stage, quick: bool) -> Comparison:
-    plain = flows.Unprotected(stage.reference.url)
+    plain = Unprotected(stage.reference.url)
     stage.stack.push_async_callback(plain.wire.close)
     async with engine_side(stage, stage.ledger_url) as ours:
         baseline = Side(ours.effects, lambda ids: each(ids, IN_FLIGHT, plain.send))
@@ -161,7 +162,7 @@ async def dbos(stage: Stage, quick: bool) -> Comparison:
     """DBOS, with one workflow of one step for each effect."""
     from dbos import DBOS
 
-    postgres, plain = await Postgres().start(), flows.Unprotected(stage.reference.url)
+    postgres, plain = await Postgres().start(), Unprotected(stage.reference.url)
     stage.stack.push_async_callback(postgres.remove)
     stage.stack.push_async_callback(plain.wire.close)
     worker, database = await start_worker(stage, postgres.new_database()), postgres.new_database()

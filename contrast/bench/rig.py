@@ -123,7 +123,7 @@ def _spread(found: list[float], digits: int) -> dict[str, float]:
 _MODELS = (Cue.REJECT, Cue.DROP_REQUEST, None)
 _STEP = 100_000
 AGED, AGED_QUICK = 1_000_000, 100_000
-"""The effects in an aged ledger. A million take about 4 GB."""
+"""The effects in an aged ledger. A million take about 2 GB."""
 
 
 async def fill(url: str, count: int) -> None:

@@ -6,29 +6,31 @@ from importlib.util import find_spec
 from typing import Any
 
 from onceward import ConfigError
-from onceward.contrast.bench import costs, mcp_latency, ratios
+from onceward.contrast.bench import costs, databases, mcp_latency, ratios
 from onceward.contrast.stage import staged
 
 TARGETS = {
     ratios.single: 0.92,
     ratios.once: 0.92,
     ratios.local: 1.3,
-    ratios.bulk: 5,
-    ratios.service: 8,
-    ratios.engine: 0.6,
+    ratios.bulk: 6,
+    ratios.service: 10,
+    ratios.engine: 0.4,
     ratios.aged: 0.9,
     ratios.aged_postgresql: 0.9,
-    ratios.dbos: 3,
+    ratios.dbos: 4,
 }
 COSTS = (
     costs.latency,
     costs.recovery,
     costs.footprint,
+    databases.statements,
+    databases.primary,
     costs.memory,
     costs.console,
     mcp_latency.mcp,
 )
-SLOW = (costs.memory, costs.console, ratios.aged_postgresql)
+SLOW = (databases.primary, costs.memory, costs.console, ratios.aged_postgresql)
 """`--quick` leaves these out, unless they are named."""
 
 

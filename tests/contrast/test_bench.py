@@ -12,6 +12,15 @@ async def test_once_is_measured_with_the_watch_seeing_each_request(monkeypatch):
 
 
 @pytest.mark.slow
+async def test_a_lone_effect_takes_few_statements():
+    report = await suite.run(True, ["statements"], print)
+    assert report["costs"] == {
+        "statements for a lone effect, SQLite": 15,
+        "statements for a lone effect, PostgreSQL": 10,
+    }
+
+
+@pytest.mark.slow
 async def test_the_console_is_timed_on_an_aged_ledger(monkeypatch):
     monkeypatch.setattr(suite.costs, "AGED_QUICK", 1000)
     report = await suite.run(True, ["console"], print)
