@@ -50,9 +50,15 @@ def _add(command: str, kind: ControlKind, fixed: Target | None, meaning: str) ->
 
     def give(target: Target, name: str, signed: DecisionOptions, unseen: bool = False) -> None:
         given = (kind, target, name, signed.signature)
-        placed = operate(
-            signed.ledger, lambda it: it.lift(*given) if lift else it.place(*given, unseen=unseen)
-        )
+        try:
+            placed = operate(
+                signed.ledger,
+                lambda it: it.lift(*given) if lift else it.place(*given, unseen=unseen),
+            )
+        except InvalidEffect as error:
+            if error.field == "name" and not fixed:  # The API's word for what is an option here.
+                raise InvalidEffect(f"--{target}", error.problem) from None
+            raise
         show(
             signed.json, lazy.views.control(placed), f"In force: {placed}" if placed else "Lifted."
         )

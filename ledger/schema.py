@@ -81,8 +81,8 @@ def require(database: Database) -> None:
     if not exists(database):
         raise ConfigError(
             f"there is no ledger there: {database.label}. Check ONCEWARD_HOME, ONCEWARD_LEDGER, "
-            "ONCEWARD_SCHEMA or --ledger. Only a worker, the service and `onceward init` create "
-            "one."
+            "ONCEWARD_SCHEMA or --ledger. For a new installation, start a worker or run "
+            "`onceward init`."
         )
     with database.engine.connect() as connection:
         if is_current(connection, database):

@@ -270,6 +270,7 @@ def _failure(result: Result, error: Exception | None) -> Exception:
         kind = outcome.error_type or messages.WITHDRAWN
         details = (outcome.effect_id, outcome.message)
         return ApplicationError(summary(outcome), *details, type=kind, non_retryable=True)
-    ours = error_of(outcome)
+    # Failing is how an activity waits, and Temporal would log each retry with a traceback.
+    ours = error_of(outcome, benign=not outcome.kind.final)
     ours.__cause__ = error
     return ours

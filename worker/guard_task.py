@@ -62,7 +62,11 @@ class Task:
             return raised
         own = raised if isinstance(raised, ApplicationError) else ApplicationError(str(raised))
         same = ApplicationError(
-            own.message, *own.details, type=type_name(raised), non_retryable=True
+            own.message,
+            *own.details,
+            type=type_name(raised),
+            non_retryable=True,
+            category=own.category,
         )
         same.__cause__ = raised.__cause__
         return same.with_traceback(raised.__traceback__)

@@ -1,6 +1,6 @@
 """What `perform` raises, so that a workflow can't carry on as if the effect existed."""
 
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from onceward.core.errors import OncewardError
 from onceward.core.model.outcomes import Outcome, Receipt, summary
@@ -13,15 +13,20 @@ class EffectError(ApplicationError, OncewardError):
     Its details are the effect's id and `outcome.message`, which may quote the destination.
     """
 
-    def __init__(self, outcome: Outcome) -> None:
+    def __init__(self, outcome: Outcome, *, benign: bool = False) -> None:
+        categories = ApplicationErrorCategory
         super().__init__(
             summary(outcome),
             outcome.effect_id,
             outcome.message,
             type=type(self).__name__,
             non_retryable=outcome.kind.final,
+            category=categories.BENIGN if benign else categories.UNSPECIFIED,
         )
         self.outcome = outcome
+
+    def __str__(self) -> str:
+        return self.message  # The SDK's begins with the type, which a traceback has just printed.
 
 
 class EffectConflict(EffectError):
@@ -56,8 +61,8 @@ _ERRORS = {
 }
 
 
-def error_of(outcome: Outcome) -> EffectError:
-    return _ERRORS[outcome.kind](outcome)
+def error_of(outcome: Outcome, *, benign: bool = False) -> EffectError:
+    return _ERRORS[outcome.kind](outcome, benign=benign)
 
 
 def receipt_of(outcome: Outcome) -> Receipt:

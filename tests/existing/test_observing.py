@@ -3,31 +3,68 @@
 import asyncio
 import json
 import logging
+import traceback
 import uuid
 from dataclasses import dataclass, field
+from datetime import timedelta
 from decimal import Decimal
 
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-from temporalio import activity
+from temporalio import activity, workflow
 from temporalio.client import Client, WorkflowFailureError
 from temporalio.contrib.opentelemetry import TracingInterceptor
 
 from onceward import Effect, FunctionDestination, Identity, current, execute_effect, once
+from onceward.core.model.outcomes import unreachable
 from onceward.core.model.timeline import describe
 from onceward.core.values import capped_result
 from onceward.destinations.function import _identify
 from onceward.local.programs import program
 from onceward.testing import MemoryDestination
+from onceward.workflows.errors import error_of
 from tests.docs.test_examples import blocks
 from tests.existing.flows import Call
+from tests.support.waiting import eventually
 
 
 class Order(Effect, name="order.create"):
     order_id: Identity[str]
     amount: Decimal
+
+
+@workflow.defn(sandboxed=False)
+class Pay:
+    @workflow.run
+    async def run(self, local: bool) -> str:
+        call = workflow.execute_local_activity if local else workflow.execute_activity
+        return await call("pay", "A", start_to_close_timeout=timedelta(seconds=40))
+
+
+@pytest.mark.parametrize("local", [False, True])
+async def test_an_activity_that_waits_logs_no_traceback(onceward_env, caplog, local):
+    caplog.set_level(logging.DEBUG, "temporalio.activity")
+
+    @activity.defn
+    @once("pay", identity=["order"], scope="s", probe=None)
+    async def pay(order: str) -> str:
+        raise ConnectionResetError
+
+    def failures():
+        return [it for it in caplog.records if "Completing activity as failed" in it.getMessage()]
+
+    async with onceward_env(workflows=[Pay], activities=[pay]) as env:
+        waiting = asyncio.create_task(env.run(Pay.run, local))
+        await eventually(failures)
+        waiting.cancel()
+        assert {it.levelno for it in failures()} == {logging.DEBUG}
+
+
+def test_a_traceback_names_an_error_once():
+    error = error_of(unreachable("0" * 64))
+    assert "".join(traceback.format_exception(error)).count("EffectUnknown") == 1
 
 
 async def test_spans_and_log_lines(onceward_env, temporal_address, monkeypatch, caplog):

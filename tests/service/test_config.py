@@ -18,6 +18,7 @@ from onceward.core.model.effects import type_of
 from onceward.destinations._http.wire import Reply
 from onceward.destinations.base import Outbound
 from onceward.service.config import load
+from onceward.service.config.effects import _TYPES
 from tests.support.command import ROOT, onceward
 
 BASE = """
@@ -48,6 +49,11 @@ def request(config, **fields):
     [(model, shop)] = config.routes.items()
     intent = Routes(config.routes).intent("order.create", "s", fields)
     return shop.request(Outbound(intent.subject, "ref", model, intent.payload, 0))
+
+
+def test_the_starter_lists_every_type_of_field():
+    [listed] = re.findall(r"# Types: (.*)\.", (ROOT / "service/config/starter.toml").read_text())
+    assert set(listed.split(", ")) == _TYPES.keys()
 
 
 def test_the_starter_loads():

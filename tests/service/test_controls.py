@@ -108,7 +108,9 @@ async def test_the_command(operator, ledger_url, tmp_path):
         return onceward("pause", *words, cwd=tmp_path, status=status)
 
     (tmp_path / "onceward.toml").write_text('[destinations.mail]\nurl = "${UNSET}"\n')
-    assert "Did you mean hook?" in pause("hok", status=2).stderr
+    refusal = pause("hok", status=2).stderr
+    assert refusal.startswith("onceward: --destination: the ledger has never heard")
+    assert "Did you mean hook?" in refusal
     pause("mail")
     pause("later", "--unseen")
     assert {each.name for each in await operator.controls_in_force()} == {"mail", "later"}
