@@ -1,5 +1,6 @@
 """The tutorial works in an empty folder: each file is saved and each command run, in order."""
 
+import asyncio
 import os
 import re
 import subprocess
@@ -10,18 +11,22 @@ from subprocess import PIPE
 
 import pytest
 
+from onceward.local.processes import free_port
+from onceward.local.programs import program
 from tests.docs.pages import FENCE, PAGES, TUTORIAL
 
 
 class Reader:
     def __init__(self, folder, stack):
         self.folder, self.stack, self.exports, self.ran = folder, stack, [], []
+        self.port, temporal = free_port(), asyncio.run(program("temporal", "temporalio-cli"))
+        path = [folder / ".venv/bin", os.environ["PATH"], temporal.parent]
         self.env = {
             name: value
             for name, value in os.environ.items()
             if not name.startswith(("ONCEWARD_", "TEMPORAL_", "PYTEST_", "COLUMNS"))
         } | {
-            "PATH": f"{folder / '.venv/bin'}{os.pathsep}{os.environ['PATH']}",
+            "PATH": os.pathsep.join(map(str, path)),
             # The reader has only this plugin of pytest's. Our others take seconds to load.
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             "PYTEST_PLUGINS": "pytest_asyncio.plugin",
@@ -46,16 +51,22 @@ class Reader:
         if "pip install" in block:  # This suite's own venv stands in for the reader's.
             (self.folder / ".venv").symlink_to(Path(sys.prefix))
             return
+        # The reader's port may be taken on this machine.
         server = subprocess.Popen(
-            block.split(), cwd=self.folder, env=self.env, stdin=PIPE, stdout=PIPE, text=True
+            [*block.split(), f"--port={self.port}", "--headless"],
+            cwd=self.folder,
+            env=self.env,
+            stdout=PIPE,
+            text=True,
         )
-        self.stack.callback(server.communicate, "\n")
-        self.exports.append(server.stdout.readline())
+        self.stack.callback(server.communicate)
+        self.stack.callback(server.terminate)
+        assert any(f":{self.port}" in line for line in server.stdout)
 
     def console(self, block):
         for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", block, re.MULTILINE):
             if command.startswith("export "):
-                self.exports.append(command)
+                self.exports.append(command.replace(":7233", f":{self.port}"))
                 continue
             script = ["sh", "-c", "\n".join([*self.exports, command])]
             done = subprocess.run(
@@ -81,7 +92,7 @@ def test_the_tutorial_finds_shows_and_removes_a_duplicate(tmp_path):
         reader = Reader(tmp_path, stack)
         for language, block in FENCE.findall(PAGES[TUTORIAL]):
             getattr(reader, language)(block)
-    assert len(reader.ran) == PAGES[TUTORIAL].count("\n$ ") - 1 > 5
+    assert len(reader.ran) == len(re.findall(r"\n\$ (?!export )", PAGES[TUTORIAL])) > 5
 
 
 def test_other_output_is_noticed():
