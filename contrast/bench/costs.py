@@ -103,10 +103,10 @@ async def footprint(stage: Stage, quick: bool) -> Costs:
 
 
 async def memory(stage: Stage, quick: bool) -> Costs:
-    """In workflows of 1,000 effects, three at a time."""
+    """Ours in batches of 1,000, three at a time. The plain one in `bulk`'s best shape."""
 
-    async def resident(worker: BenchWorker, flow: type, effects: int) -> int:
-        await rate(stage, worker.side(flow, effects, 1000, 3))
+    async def resident(worker: BenchWorker, flow: type, *shape: int) -> int:
+        await rate(stage, worker.side(flow, *shape))
         kib = subprocess.check_output(["ps", "-o", "rss=", "-p", str(worker.child.pid)])
         return int(kib) * 1024 // 10**6
 
@@ -114,12 +114,14 @@ async def memory(stage: Stage, quick: bool) -> Costs:
     command = [sys.executable, "-c", code, stage.address, queue, stage.reference.url]
     async with Child(command, stage.folder / "plain.log") as child:
         await child.ready(plain.READY)
-        theirs = await resident(BenchWorker(stage, queue, child), Plain, 10_000)
+        theirs = await resident(BenchWorker(stage, queue, child), Plain, 10_000, 20, 8)
     worker = await start_worker(stage, f"sqlite:///{stage.folder}/memory.db")
     return {
         "a plain worker's memory after 10,000 effects, MB": theirs,
-        "a worker's memory after 10,000 effects, MB": await resident(worker, Many, 10_000),
-        "a worker's memory after 100,000 effects, MB": await resident(worker, Many, 90_000),
+        "a worker's memory after 10,000 effects, MB": await resident(worker, Many, 10_000, 1000, 3),
+        "a worker's memory after 100,000 effects, MB": await resident(
+            worker, Many, 90_000, 1000, 3
+        ),
     }
 
 
