@@ -4,10 +4,12 @@ import hashlib
 import hmac
 import json
 import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from itertools import islice
 from typing import Any
 from uuid import UUID
 
@@ -26,6 +28,7 @@ MAX_RESULT_BYTES = 4096
 MAX_PAYLOAD_BYTES = 2 * 1024 * 1024
 """Temporal's limit."""
 
+_PAST_THE_LIMIT = f"takes the fields past {MAX_FIELDS_BYTES // 1024} KiB"
 _INTEGER_LIMIT = 10**MAX_DIGITS
 _ENCODER = msgspec.json.Encoder(decimal_format="number", order="deterministic")
 _DECODER = msgspec.json.Decoder(float_hook=Decimal)
@@ -48,10 +51,17 @@ def loads(text: str | bytes) -> Any:
 
 def parse_input(name: str, text: str | bytes) -> Any:
     """Parse a caller's JSON. What can't be stored is let through, to be refused by its field."""
+    with parsing(name):
+        if isinstance(text, bytes):
+            text = text.decode(json.detect_encoding(text), "surrogatepass")
+        return INPUT_DECODER.decode(text)
+
+
+@contextmanager
+def parsing(name: str) -> Iterator[None]:
+    """Around `INPUT_DECODER`, whose errors become refusals."""
     try:
-        return json.loads(
-            text, parse_float=Decimal, parse_constant=Decimal, object_pairs_hook=_once
-        )
+        yield
     except RecursionError:
         raise TooLarge(name, f"is nested more than {MAX_NESTING} deep") from None
     except (json.JSONDecodeError, UnicodeError) as error:
@@ -76,6 +86,11 @@ def _once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
+INPUT_DECODER = json.JSONDecoder(
+    parse_float=Decimal, parse_constant=Decimal, object_pairs_hook=_once
+)
+
+
 def encode_fields(fields: Mapping[str, Any]) -> str:
     try:
         payload = dumps(fields)
@@ -83,28 +98,35 @@ def encode_fields(fields: Mapping[str, Any]) -> str:
         raise InvalidEffect("fields", f"can't be stored as JSON: {error}") from None
     if len(payload.encode()) > MAX_FIELDS_BYTES:
         largest = max(fields, key=lambda field: len(dumps(fields[field])))
-        raise TooLarge(largest, f"takes the fields past {MAX_FIELDS_BYTES // 1024} KiB")
+        raise TooLarge(largest, _PAST_THE_LIMIT)
     return payload
 
 
 def dig(value: Any, path: str) -> Any:
     """The value at a dotted path, or None. The path "" or "." is the value itself."""
     for key in filter(None, path.split(".")):
-        if isinstance(value, list) and key.isdecimal():
-            value = value[int(key)] if int(key) < len(value) else None
-        else:
-            value = value.get(key) if isinstance(value, dict) else None
+        value = value.get(key) if isinstance(value, dict) else _at(value, key)
     return value
 
 
 def dig_each(value: Any, path: str) -> list[Any]:
     """A `*` in the path stands for each item of a list or an object. What is missing is None."""
-    before, star, after = f".{path}.".partition(".*.")
-    found = dig(value, before)
-    if not star:
-        return [found]
-    items = found.values() if isinstance(found, dict) else found if isinstance(found, list) else ()
-    return [each for item in items for each in dig_each(item, after)] or [None]
+    found = [value]
+    for key in filter(None, path.split(".")):
+        if key == "*":
+            found = [item for each in found for item in _items(each) or [None]]
+        else:
+            found = [it.get(key) if isinstance(it, dict) else _at(it, key) for it in found]
+    return found
+
+
+def _items(value: Any) -> Any:
+    return value.values() if isinstance(value, dict) else isinstance(value, list) and value
+
+
+def _at(value: Any, key: str) -> Any:
+    listed = isinstance(value, list) and key.isdecimal() and int(key) < len(value)
+    return value[int(key)] if listed else None
 
 
 def dig_all(value: Any, path: str) -> list[Any]:
@@ -133,16 +155,30 @@ def check_text(field: str, text: str) -> str:
     return text
 
 
-def check_value(field: str, value: object, depth: int = 1) -> None:
-    """Refuse a value that could not be stored and sent exactly as given."""
+def check_fields(fields: Mapping[str, object]) -> None:
+    """Refuse what `check_value` would. It walks no more values than could fit."""
+    room: float = MAX_FIELDS_BYTES
+    if len(fields) > MAX_FIELDS_BYTES // len('"a":0,'):
+        raise TooLarge("fields", f"are larger than {MAX_FIELDS_BYTES // 1024} KiB")
+    for field, value in fields.items():
+        if not (field.isascii() and field.isprintable()):
+            check_text(field, field)
+        if not (type(value) is str and value.isascii() and value.isprintable()):
+            room = check_value(field, value, room)
+
+
+def check_value(field: str, value: object, room: float = MAX_FIELDS_BYTES, depth: int = 1) -> float:
+    """Refuse a value that could not be stored and sent exactly as given.
+
+    A list or an object takes from `room` the fewest bytes that its JSON can have, before its items
+    are looked at. What is left is returned.
+    """
     match value:
         case str():
             if not (value.isascii() and value.isprintable()):
                 check_text(field, value)
-        case dict() if depth <= MAX_NESTING:  # The commonest, spared the slower tests below.
-            for item in (*value, *value.values()):
-                if not (type(item) is str and item.isascii() and item.isprintable()):
-                    check_value(field, item, depth + 1)
+        case dict():  # The commonest, spared the slower tests below.
+            return _check_items(field, (*value, *value.values()), room, depth)
         case int():
             if abs(value) >= _INTEGER_LIMIT:
                 raise InvalidEffect(field, f"has more than {MAX_DIGITS} digits")
@@ -152,11 +188,10 @@ def check_value(field: str, value: object, depth: int = 1) -> None:
                 raise InvalidEffect(field, "must be a finite number")
             if max(abs(number.adjusted()), len(number.as_tuple().digits) - 1) >= MAX_DIGITS:
                 raise InvalidEffect(field, f"has more than {MAX_DIGITS} digits")
-        case Mapping() | list() | tuple() | set() | frozenset():
-            if depth > MAX_NESTING:
-                raise TooLarge(field, f"is nested more than {MAX_NESTING} deep")
-            for item in (*value, *value.values()) if isinstance(value, Mapping) else value:
-                check_value(field, item, depth + 1)
+        case list() | tuple() | set() | frozenset():
+            return _check_items(field, value, room, depth)
+        case Mapping():
+            return _check_items(field, (*value, *value.values()), room, depth)
         case datetime() if value.tzinfo and value.year in (1, 9999):
             try:
                 value.astimezone(UTC)
@@ -166,6 +201,21 @@ def check_value(field: str, value: object, depth: int = 1) -> None:
             pass
         case _:
             raise InvalidEffect(field, f"a {type(value).__name__} can't be stored as JSON")
+    return room
+
+
+def _check_items(field: str, items: Collection[object], room: float, depth: int) -> float:
+    if depth > MAX_NESTING:
+        raise TooLarge(field, f"is nested more than {MAX_NESTING} deep")
+    room -= 2 * len(items)
+    for item in items:
+        if type(item) is str:
+            room -= len(item)
+        if room < 0:
+            raise TooLarge(field, _PAST_THE_LIMIT)
+        if not (type(item) is str and item.isascii() and item.isprintable()):
+            room = check_value(field, item, room, depth + 1)
+    return room
 
 
 def fingerprint(value: object) -> str:
@@ -220,7 +270,7 @@ def plain(text: str) -> Any:
 
 def _scalars_that_fit(value: object, room: int) -> dict[str, object]:
     kept: dict[str, object] = {"truncated": True}
-    for key, item in value.items() if isinstance(value, Mapping) else ():
+    for key, item in islice(value.items(), room) if isinstance(value, Mapping) else ():
         size = len(dumps({key: item}).encode())
         if size <= min(room, 512):
             kept[key] = item

@@ -2,9 +2,8 @@
 
 import asyncio
 import inspect
-import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import fields, is_dataclass
@@ -35,7 +34,7 @@ _PRIVATE = re.compile(
     re.IGNORECASE,
 )
 # More lists and objects than a stored result has room for. One logger leads to all the others.
-_MOST_PARTS = 4096
+_MOST_VALUES = 50_000
 
 Function = Callable[[Any, str], Any]
 TOO_LATE = object()
@@ -165,15 +164,15 @@ def id_of(made: object) -> str | None:
 
 def _identify(made: object) -> tuple[str | None, object]:
     try:
-        return id_of(made), _plain(made, itertools.count(1))
+        return id_of(made), _plain(made, [_MOST_VALUES])
     except Exception:  # From the object's own code. The effect happened all the same.
         return id_of(made), {"truncated": True}
 
 
-def _plain(made: Any, parts: Iterator[int], within: tuple[int, ...] = ()) -> object:
+def _plain(made: Any, room: list[int], within: tuple[int, ...] = ()) -> object:
     """Any object as JSON's types, by its public attributes. A decimal keeps every digit.
 
-    `parts` counts the lists and objects so far, and `within` has the ids of those around this one.
+    `room` holds how many more values may be walked, and `within` the ids of those around this one.
     """
     if hasattr(made, "model_dump"):
         made = made.model_dump()
@@ -183,12 +182,14 @@ def _plain(made: Any, parts: Iterator[int], within: tuple[int, ...] = ()) -> obj
         return made if exact else text
     if isinstance(made, str | int | float | bytes | Enum | date | time | timedelta | UUID | None):
         return made
-    if id(made) in within or len(within) > MAX_NESTING or next(parts) > _MOST_PARTS:
+    parts = made if isinstance(made, list | tuple | set | frozenset) else _attributes(made)
+    if id(made) in within or len(within) > MAX_NESTING or len(parts) > room[0]:
         return {"truncated": True}
+    room[0] -= len(parts)
     within = (*within, id(made))
-    if isinstance(made, list | tuple | set | frozenset):
-        return [_plain(each, parts, within) for each in made]
-    return {str(key): _plain(each, parts, within) for key, each in _attributes(made).items()}
+    if isinstance(parts, Mapping):
+        return {str(key): _plain(each, room, within) for key, each in parts.items()}
+    return [_plain(each, room, within) for each in parts]
 
 
 def _attributes(made: Any) -> Mapping[Any, Any]:

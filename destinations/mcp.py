@@ -23,6 +23,7 @@ from onceward.core.options import Mistake, checked
 from onceward.core.values import brief
 from onceward.destinations._http import templates
 from onceward.destinations._http.replies import Reader
+from onceward.destinations._http.transport import Stop
 from onceward.destinations.base import Destination, Outbound
 from onceward.destinations.mcp_options import McpOptions
 from onceward.destinations.tool_results import ToolResult
@@ -102,7 +103,10 @@ class McpDestination(Destination):
             reason = self.upstream.explain(error)
             return Ambiguous(reason) if begun else NotSent(reason)
         if isinstance(result, types.CallToolResult):
-            return self._classify(ToolResult(result, self.upstream.secrets), arguments)
+            try:
+                return self._classify(ToolResult(result, self.upstream.secrets), arguments)
+            except Stop as error:
+                return Ambiguous(str(error))
         # With no state to carry, it would begin anew when answered, so it can't have acted yet.
         why = f"{self.tool} asks for input, which nobody here can give"
         return Rejected(why) if result.request_state is None else Ambiguous(why)
@@ -140,9 +144,11 @@ class McpDestination(Destination):
         try:
             async with self.upstream.connected() as client:
                 result = await client.session.call_tool(probe.tool, arguments)
+            read = ToolResult(result, self.upstream.secrets)
+        except Stop as error:
+            return Indeterminate(str(error))
         except Exception as error:
             return Indeterminate(self.upstream.explain(error))
-        read = ToolResult(result, self.upstream.secrets)
         seen = probe.probe_result(read, arguments, outbound.reference, self.reader)
         if isinstance(seen, Present):
             return Present(tuple(map(self.without_secrets, seen.matches)), seen.complete)

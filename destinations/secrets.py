@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from onceward.core.model.answers import Match, Ok
 from onceward.core.model.declaration import Progress, status_word
 from onceward.core.model.states import Stage
-from onceward.core.values import MAX_RESULT_BYTES, capped_result, dig, dumps
+from onceward.core.values import MAX_NESTING, MAX_RESULT_BYTES, capped_result, dig, dumps
 from onceward.destinations import echoes
 
 Made = TypeVar("Made", Ok, Match)
@@ -108,7 +108,7 @@ class Secrets:
             path = (isinstance(made, Match) and progress.probe_field) or progress.field
             if (found := dig(made.result, path) if status is None else status) is not None:
                 final = progress.stage(status_word(found)) is not Stage.PENDING
-                status = status_word(found if final else self.scrub_json(found))
+                status = status_word(found if final else self.scrub_json(_without_bulk(found)))
                 spared.append(status)
         result = self.scrub_json(_without_bulk(made.result), spared)
         if result == made.result and made.status is None:
@@ -125,14 +125,15 @@ class Secrets:
 
 
 def _without_bulk(result: Any) -> Any:
-    """What the ledger keeps of a result that is too large. Scrubbing megabytes takes seconds.
+    """What the ledger keeps of a result that is too large or deep, and so is not worth scrubbing.
 
     Values are left out whole, so no secret is cut in two.
     """
     with suppress(TypeError, ValueError, RecursionError):  # It is not JSON.
-        if len(dumps(result)) > MAX_RESULT_BYTES:
-            return capped_result(result)
-    return result
+        text = dumps(result)
+        if len(text) <= MAX_RESULT_BYTES and text.count("{") + text.count("[") <= MAX_NESTING:
+            return result
+    return capped_result(result)
 
 
 def _scrub(text: str, secrets: set[str], limit: int | None = None) -> str:

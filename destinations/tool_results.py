@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from onceward.core.values import dig_all, dig_each
+from onceward.destinations._http import reply_limits
 from onceward.destinations._http.conditions import Rule
 from onceward.destinations._http.replies import admits_failure, as_reply
-from onceward.destinations._http.transport import MAX_REPLY_BYTES
+from onceward.destinations._http.transport import MAX_REPLY_BYTES, Stop
 from onceward.destinations._http.wire import Reply
 from onceward.destinations.secrets import Secrets
 
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
     from mcp import types
 
 _KEPT_TEXT = 1000
+# Each layer of each block is read as a reply of its own.
+_MOST_LAYERS = 8
+_MOST_BLOCKS = 10_000
 
 
 class Block:
@@ -24,6 +28,8 @@ class Block:
         # SDKs put what a tool returns in {"result": …}, and a path may be written with or without.
         self.layers = [_parsed(value)]
         while isinstance(self.layers[-1], dict) and "result" in self.layers[-1]:
+            if len(self.layers) == _MOST_LAYERS:
+                raise Stop(f"the result is wrapped more than {_MOST_LAYERS} times")
             self.layers.append(_parsed(self.layers[-1]["result"]))
         self.is_json = isinstance(self.layers[0], dict | list)
 
@@ -37,6 +43,10 @@ class Block:
 
 class ToolResult:
     def __init__(self, result: "types.CallToolResult", secrets: Secrets) -> None:
+        """Raises `Stop` if it is past a limit."""
+        if len(result.content) > _MOST_BLOCKS:
+            raise Stop(f"the result has more than {_MOST_BLOCKS:,} blocks")
+        reply_limits.check(result.model_dump_json(include={"structured_content"}).encode())
         holders = (getattr(it, "resource", it) for it in result.content)
         texts = [it.text for it in holders if hasattr(it, "text")]
         structure, given = result.structured_content, [_parsed(_cut(it)) for it in texts]
@@ -93,7 +103,8 @@ class _Part(Reply):
 def _parsed(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    found = Reply(200, {}, value.encode(errors="replace")).json()
+    reply_limits.check(body := value.encode(errors="replace"))
+    found = Reply(200, {}, body).json()
     return found if isinstance(found, dict | list) else value
 
 

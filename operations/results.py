@@ -1,5 +1,9 @@
 """The result that an operator gives for a guarded activity."""
 
+import asyncio
+import math
+from itertools import islice
+
 from onceward.core import values
 from onceward.core.errors import InvalidEffect, TooLarge, needs_extra
 from onceward.core.model.record import Record
@@ -21,14 +25,15 @@ async def stored(ledger: Ledger, record: Record, result: object) -> str:
         raise InvalidEffect(
             "result", f"{name} takes none: no worker guards it as an activity that returns one"
         )
-    values.check_value("result", result)
+    values.check_value("result", result, room=math.inf)
     if len((text := values.dumps({"value": result})).encode()) > values.MAX_PAYLOAD_BYTES:
         raise TooLarge("result", f"is larger than {values.MAX_PAYLOAD_BYTES >> 20} MiB")
     with needs_extra("service"):
         import jsonschema  # Slow to import, and seldom needed.
     kind = jsonschema.Draft202012Validator
     errors = kind(schema, format_checker=kind.FORMAT_CHECKER).iter_errors(result)
-    if error := jsonschema.exceptions.best_match(errors):
+    # A long result takes seconds to check, and may be wrong in a million places.
+    if error := await asyncio.to_thread(jsonschema.exceptions.best_match, islice(errors, 100)):
         field = ".".join(["result", *map(str, error.absolute_path)])
         raise InvalidEffect(
             field, f"is not what {name} returns: {values.brief(error.message, 200)}"

@@ -172,8 +172,7 @@ class Effect(BaseModel):
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> Self:
         """Build one from untrusted data, whose limits are checked before anything walks it."""
-        for field, value in fields.items():
-            values.check_value(values.check_text(field, field), value)
+        values.check_fields(fields)
         try:
             return cls(**fields)
         except OncewardError:
@@ -225,8 +224,7 @@ def _fields_of(effect: Effect) -> dict[str, Any]:
         for field, value in effect.model_dump(by_alias=True).items()
         if value is not None or field not in optional
     }
-    for field, value in fields.items():
-        values.check_value(field, value)
+    values.check_fields(fields)
     return fields
 
 

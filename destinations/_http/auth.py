@@ -141,7 +141,7 @@ def _token_in(reply: Reply) -> tuple[str, float]:
     """The token and its lifetime in seconds. Some issuers answer with a form, and not JSON."""
     body = reply.json()
     if not isinstance(body, dict):
-        body = dict(parse_qsl(reply.body.decode()))
+        body = dict(parse_qsl(reply.body.decode(), max_num_fields=100))
     if "error" in body:
         raise ValueError("the issuer reports an error")
     return word(body.get("access_token")), float(body.get("expires_in") or 3600)

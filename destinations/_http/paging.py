@@ -1,5 +1,6 @@
 """Reading a list to its end. A scan that can't be sure it got there fails."""
 
+import asyncio
 import re
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping
@@ -30,6 +31,8 @@ PAGING_FORMS = (
     'or "page:PARAMETER"'
 )
 _ARGUMENTS = {"none": 0, "body": 1, "header": 1, "cursor": 2, "after": 2, "page": 1}
+# Sends share the event loop with a scan, and so does the timer that ends it.
+_ITEMS_AT_ONCE = 500
 _MORE = re.compile(r"(odata)?next(page)?(url|uri|link|cursor|token)?|has(more|next)(pages?)?")
 
 
@@ -123,11 +126,16 @@ async def scan(
     """Every item on every page. Raises `ScanFailed` unless the scan is complete."""
     seen, count, total = Counter[str](), 0, 0
     async for reply, items in _pages(wire, listing, Page(httpx.URL(url), body), encode, headers):
-        for item in items:
+        ids, texts = [id_at(item, listing.id_field or "id") for item in items], set()
+        named = all(ids)
+        for number, item in enumerate(items, 1):
             yield item
-        ids = [id_at(item, listing.id_field or "id") for item in items]
+            if not named:
+                texts.add(flattened(item))
+            if number % _ITEMS_AT_ONCE == 0:
+                await asyncio.sleep(0)
         # Two items with no id may be alike, so they show a repeat only on different pages.
-        seen.update([*filter(None, ids)] if all(ids) else {*map(flattened, items)})
+        seen.update(filter(None, ids) if named else texts)
         count += len(items)
         if listing.total:
             if not (stated := str(dig(reply.at(listing.total), "0"))).isdecimal():

@@ -22,7 +22,9 @@ _SIGN_IN: dict[int, Meaning] = {401: "not_sent", 407: "not_sent"}
 _FAILED = r"(error|fail|fatal|declin|denied|refused|rejected|false)"
 _VOID = ("canceled", "cancelled", "void", "voided", "reversed", "expired")
 _VERDICT = r"(status|state|result|outcome|ack|ok|(is_?)?success)(_?code)?"
-_ERROR = r"err(ors?)?(_?code)?|incomplete_results|timed_out"
+_VERDICT_KEY = re.compile(_VERDICT, re.IGNORECASE)
+_ERROR_KEY = re.compile(r"err(ors?)?(_?code)?|incomplete_results|timed_out", re.IGNORECASE)
+_USER_ERRORS = {"data": "data.*.userErrors.*", "userErrors": "userErrors.*"}
 # A web page, JSON that did not parse, an XML fault, or a text that gives bad news.
 _NOT_A_RECEIPT = re.compile(
     rf"""<(!doctype\s+html|html|head|body|form)\b | \{{\s*("|$) | \0"
@@ -205,16 +207,20 @@ def admits_failure(body: Any) -> bool:
     if not isinstance(body, dict):
         return False
     for key, value in body.items():
-        if re.fullmatch(_ERROR, key, re.I) and _says_something(value):
+        if _ERROR_KEY.fullmatch(key) and _says_something(value):
             return True
         word = str(value) if isinstance(value, str | bool) else ""
-        if re.fullmatch(_VERDICT, key, re.I) and re.match(rf"(\w+_)?{_FAILED}", word, re.I):
+        if _VERDICT_KEY.fullmatch(key) and re.match(rf"(\w+_)?{_FAILED}", word, re.I):
             return True
-    return any(dig_all(body, "data.*.userErrors.*") + dig_all(body, "userErrors.*"))
+    return any(any(dig_all(body, path)) for key, path in _USER_ERRORS.items() if key in body)
 
 
 def _says_something(error: Any) -> bool:
     """Some APIs give every success an error of 0."""
-    if isinstance(error, dict):
-        return any(map(_says_something, error.values()))
-    return bool(error) and str(error).lower() not in ("0", "none", "null", "false", "ok")
+    parts = [error]
+    for part in parts:  # It grows, since a reply may be nested deeper than calls can be.
+        if isinstance(part, dict):
+            parts += part.values()
+        elif part and str(part).lower() not in ("0", "none", "null", "false", "ok"):
+            return True
+    return False

@@ -20,7 +20,7 @@ import httpx
 from onceward.core import values
 from onceward.core.model.answers import Ambiguous, NotSent
 from onceward.core.options import Mistake
-from onceward.destinations._http import templates
+from onceward.destinations._http import reply_limits, templates
 from onceward.destinations._http.transport import Stop, Transport, explain, tls
 from onceward.destinations.base import Outbound
 from onceward.destinations.secrets import Secrets
@@ -194,6 +194,7 @@ class Wire:
         reply = Reply(*await self._transport.exchange(*request, begin))
         if reply.status == 401 and self._credentials:
             self._credentials.refused()
+        reply_limits.check(reply.body)
         if self._shown and (seen := EXCHANGES.get()) is not None:
             asked = f"{request[0]} {request[1]} {request[3].decode(errors='replace')}"
             seen.append(f"request: {self.secrets.scrub(asked, 1000)}\nreply: {self.reason(reply)}")

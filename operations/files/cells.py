@@ -14,6 +14,8 @@ class DecimalMark(StrEnum):
     COMMA = ","
 
 
+# No number or label is longer, and looking for one in a long text is slow.
+_LONGEST = 1000
 _NUMBERS = {
     mark: re.compile(
         rf"[+-]?([0-9]+|[1-9][0-9]{{0,2}}(?P<by>[{other} '\u2019])[0-9]{{3}}((?P=by)[0-9]{{3}})*)"
@@ -51,7 +53,7 @@ def identity(cell: str) -> str:
         )
     if cell.startswith(("'", "=")) or not cell.isprintable():
         raise ValueError(f"{quoted(cell)} has a leading ' or =, or a hidden character; remove it")
-    if _TOTAL.fullmatch(cell):
+    if len(cell) <= _LONGEST and _TOTAL.fullmatch(cell):
         raise ValueError(f"{quoted(cell)} looks like a row of totals; remove the row")
     return cell
 
@@ -88,6 +90,8 @@ def number(cell: str, marks: set[DecimalMark]) -> Decimal:
 
 
 def _readings(cell: str) -> dict[DecimalMark, Decimal]:
+    if len(cell) > _LONGEST:
+        return {}
     cell = "".join(" " if unicodedata.category(c) == "Zs" else c for c in cell)
     cell = re.sub(r"^([+-]?)(?=[.,][0-9])", r"\g<1>0", cell.replace("\u2212", "-"))
     return {

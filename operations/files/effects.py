@@ -148,11 +148,8 @@ class _Parser:
     def _from_json_lines(self, table: Table) -> Iterator[EffectRow | None]:
         for row in table:
             if (status := self._status(row)).chosen:
-                fields = {
-                    name: value
-                    for at, (name, value) in enumerate((row.json or {}).items())
-                    if not self._is_skipped(row.header, at)
-                }
+                skipped = self._skipped(row.header)
+                fields = {name: it for name, it in (row.json or {}).items() if name not in skipped}
                 yield self._effect(row.line, fields, status.doubt)
 
     def _from_csv(self, table: Csv) -> Iterator[EffectRow | None]:
@@ -179,8 +176,9 @@ class _Parser:
 
     def _positions(self, table: Csv) -> dict[str, int]:
         positions: dict[str, int] = {}
+        skipped = self._skipped(table.header)
         for at, heading in enumerate(table.header):
-            if not heading or self._is_skipped(table.header, at):
+            if not heading or heading in skipped:
                 continue
             where = f"line {table.header_line}, column {at + 1}: {quoted(heading)}"
             if (field := self.columns.named_by(heading)) is None:
@@ -236,14 +234,11 @@ class _Parser:
                 self.failures.setdefault(failed, f"line {row.line}: {status.doubt}")
         return status
 
-    def _is_skipped(self, header: _Header, at: int) -> bool:
-        """Whether a column is no field. One that is ignored is still read for a status."""
-        if folded(header[at]) in self.ignored:
-            return True
-        if not self.options.happened:
-            return False
-        columns, _ = self._status_columns(header)
-        return at in columns.positions and not self.columns.named_by(header[at])
+    def _skipped(self, header: _Header) -> set[str]:
+        """The columns that are no field. One that is ignored is still read for a status."""
+        statuses = self._status_columns(header)[0].positions if self.options.happened else ()
+        skipped = {header[at] for at in statuses if not self.columns.named_by(header[at])}
+        return skipped | {heading for heading in header if folded(heading) in self.ignored}
 
     def _from_cells(
         self, line: int, row: dict[str, str], marks: dict[str, set[DecimalMark]], doubt: str

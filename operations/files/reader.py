@@ -5,9 +5,11 @@ import io
 import json
 import re
 import tempfile
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -19,11 +21,18 @@ T = TypeVar("T")
 
 MAX_BYTES = 64 * 1024 * 1024
 """For each 100,000 rows that a file may have."""
+MAX_ROW = 4 * 1024 * 1024
+"""In characters."""
+# As many as a spreadsheet has, since one may save all of its empty cells.
+MAX_COLUMNS = 2**14
+MAX_BLANK_LINES = 2**20
 MAX_PROBLEMS = 50
 HEADER_WITHIN = 30
+_LONGEST_HEADING = 1000
+_BLANK = re.compile(r'[\s,;|"]*+')
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
-csv.field_size_limit(MAX_BYTES)  # One cell of an export holds all of an effect's events.
+csv.field_size_limit(MAX_BYTES)  # It is rows that are limited.
 
 
 class UnusableFile(OncewardError):
@@ -80,8 +89,12 @@ class Columns:
     def named_by(self, heading: str) -> str | None:
         if heading in self.names:
             return heading
-        alike = [name for name in self.names if folded(name) == folded(heading)]
-        return alike[0] if len(alike) == 1 else None
+        return self._by_folded.get(folded(heading)) if len(heading) <= _LONGEST_HEADING else None
+
+    @cached_property
+    def _by_folded(self) -> dict[str, str]:
+        alike = Counter(map(folded, self.names))
+        return {folded(name): name for name in self.names if alike[folded(name)] == 1}
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,15 +114,21 @@ class Row:
 class Table:
     """A file's rows, which can be gone through again and again. They are on disk, not in memory."""
 
-    def __init__(self, text: IO[str], max_rows: int, problems: Problems) -> None:
-        self._text, self._max_rows, self.problems = text, max_rows, problems
+    def __init__(self, text: IO[str], max_rows: int, max_row: int, problems: Problems) -> None:
+        self._text, self._max_rows, self._max_row, self.problems = text, max_rows, max_row, problems
 
     def __iter__(self) -> Iterator[Row]:
         raise NotImplementedError
 
     def _lines(self) -> Iterator[str]:
         self._text.seek(0)
-        return iter(self._text.readline, "")
+        return iter(partial(self._text.readline, self._max_row + 1), "")
+
+    def _check_size(self, line: int, characters: int = 0, columns: int = 0) -> None:
+        if characters > self._max_row:
+            raise UnusableFile(f"line {line}: the row is larger than {self._max_row >> 20} MiB")
+        if columns > MAX_COLUMNS:
+            raise UnusableFile(f"line {line}: the row has more than {MAX_COLUMNS:,} columns")
 
     def _limited(self, rows: Iterable[T]) -> Iterator[T]:
         for count, row in enumerate(rows, 1):
@@ -122,11 +141,13 @@ class JsonLines(Table):
     def __iter__(self) -> Iterator[Row]:
         filled = ((line, text) for line, text in enumerate(self._lines(), 1) if text.strip())
         for line, text in self._limited(filled):
+            self._check_size(line, characters=len(text))
             try:
                 given = values.parse_object("each line", text)
             except InvalidEffect as error:
                 self.problems.add(f"line {line}: {error}")
                 continue
+            self._check_size(line, columns=len(given))
             cells = ["" if value is None else str(value).strip() for value in given.values()]
             yield Row(line, tuple(given), cells, given)
 
@@ -134,8 +155,10 @@ class JsonLines(Table):
 class Csv(Table):
     """Its delimiter and its header are those that give a row naming the most columns."""
 
-    def __init__(self, text: IO[str], max_rows: int, problems: Problems, columns: Columns) -> None:
-        super().__init__(text, max_rows, problems)
+    def __init__(
+        self, text: IO[str], max_rows: int, max_row: int, problems: Problems, columns: Columns
+    ) -> None:
+        super().__init__(text, max_rows, max_row, problems)
         self._columns = columns
         declared = re.match(r'"?sep=(.)"?[,;\t ]*\n', next(self._lines(), ""), re.IGNORECASE)
         self._declares_delimiter = declared is not None
@@ -184,14 +207,23 @@ class Csv(Table):
         lines: Iterable[str] = self._lines()
         if self._declares_delimiter:
             lines = chain(["\n"], islice(lines, 1, None))
+        line, size = 1, 0
+
+        def measured(text: str) -> str:
+            nonlocal size
+            self._check_size(line, characters=(size := size + len(text)))
+            return text
+
         # Strict, or an unclosed quote would swallow the rows after it.
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-        line = 1
+        reader = csv.reader(
+            map(measured, lines), delimiter=delimiter, skipinitialspace=True, strict=True
+        )
         try:
             for record in reader:
-                if any(cells := [cell.strip() for cell in record]):
+                self._check_size(line, columns=len(record))
+                if any(record) and any(cells := [cell.strip() for cell in record]):
                     yield line, cells
-                line = reader.line_num + 1
+                line, size = reader.line_num + 1, 0
         except csv.Error as error:
             problem = f"line {line}: is not valid CSV ({error}); check its quotes"
             raise UnusableFile(problem) from None
@@ -204,6 +236,7 @@ def open_table(
     *,
     encoding: str | None,
     max_rows: int = values.MAX_BATCH,
+    max_row: int = MAX_ROW,
     json_lines: bool = True,
     may_be_empty: bool = False,
     refusal: str = "nothing was done",
@@ -219,9 +252,9 @@ def open_table(
             start = _decode(path, text, encoding, MAX_BYTES * max(max_rows // 100_000, 1))
             is_json = start == "{" or named_as_json_lines(path) or (may_be_empty and not start)
             table = (
-                JsonLines(text, max_rows, problems)
+                JsonLines(text, max_rows, max_row, problems)
                 if json_lines and is_json
-                else Csv(text, max_rows, problems, columns)
+                else Csv(text, max_rows, max_row, problems, columns)
             )
         except UnusableFile as error:
             problems.add_fatal(str(error))
@@ -238,7 +271,7 @@ def _decode(path: Path, copy: IO[str], encoding: str | None, max_size: int) -> s
     cure = 'save it as "CSV UTF-8"'
     if encoding is not None:
         cure += ", or name its encoding, such as --encoding cp1252"
-    size, line, start = 0, 1, ""
+    size, line, blank, start = 0, 1, 0, ""
     with path.open("rb") as file:
         if file.peek(4).startswith(_WORKBOOKS):
             raise UnusableFile('it is a workbook or an archive; save it as "CSV UTF-8"')
@@ -251,6 +284,8 @@ def _decode(path: Path, copy: IO[str], encoding: str | None, max_size: int) -> s
                     raise UnusableFile(f"it holds NUL characters; {cure}")
                 if (size := size + len(part)) > max_size:
                     raise UnusableFile(f"it is larger than {max_size >> 20} MiB; split it")
+                if (blank := blank + bool(_BLANK.fullmatch(part))) > MAX_BLANK_LINES:
+                    raise UnusableFile(f"it has more than {MAX_BLANK_LINES:,} blank lines")
                 if line == 1:
                     part = part.removeprefix("\ufeff")
                 copy.write(part)

@@ -12,6 +12,7 @@ from onceward.operations.files import reader
 from onceward.operations.files.reader import Columns, Csv, quoted
 
 _READ = Columns(("effect_id", "version"), "the columns effect_id and version")
+_MAX_ROW = 4 * reader.MAX_ROW  # A row of an export holds all of an effect's events.
 _SAVED = ("effect_id", "version", "type", "scope", "identity", "destination", "reference", "state")
 
 
@@ -28,7 +29,9 @@ def save(path: Path, records: Iterable[Record]) -> None:
 def read(path: Path) -> dict[str, int]:
     """The version of each effect in an export or a saved dry run. Other columns are not read."""
     versions: dict[str, int] = {}
-    with reader.open_table(path, _READ, encoding=None, may_be_empty=True) as table:
+    with reader.open_table(
+        path, _READ, encoding=None, max_row=_MAX_ROW, may_be_empty=True
+    ) as table:
         if isinstance(table, Csv):
             for name in _READ.names:
                 table.position(name)

@@ -55,7 +55,12 @@ class CancelIdentity(SignedBody):
 def _add(verb: Verb, model: type[Decision]) -> None:
     async def decide(request: Request, effect_id: str, body: Decision) -> Response:
         given = (verb, effect_id, body.signature(request), body.version)
-        extras = body.model_dump(exclude=set(Decision.model_fields), exclude_unset=True)
+        # Not by `model_dump`, which would walk values whose size and depth are still unchecked.
+        extras: dict[str, Any] = {
+            name: dict(value) if isinstance(value, NewEffect) else value
+            for name, value in body
+            if name in body.model_fields_set and name not in Decision.model_fields
+        }
         return Json(views.acted(await operator_of(request).act(*given, **extras)))
 
     decide.__annotations__["body"] = model

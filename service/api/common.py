@@ -3,14 +3,14 @@
 import time
 from collections.abc import Callable, Coroutine
 from enum import Enum
+from itertools import islice
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from onceward import InvalidEffect, LedgerUnavailable, OncewardError
 from onceward.core import values
@@ -19,11 +19,11 @@ from onceward.core.model.callers import Signature
 from onceward.core.model.principals import Principal
 from onceward.operations.bulk import UnknownPlan
 from onceward.operations.operator import Operator
+from onceward.service.api.bodies import MAX_BODY, aside, parse_body, read_body
 from onceward.service.runtime.node import Node
 from onceward.service.runtime.tokens import SLOW_BODY
 
-# Room for the largest fields with every character escaped.
-MAX_BODY = 2 * 1024 * 1024
+_MOST_KEYS = 32
 
 STATUSES: dict[type[OncewardError], int] = {
     TooLarge: 413,
@@ -43,6 +43,15 @@ class Access(Enum):
 
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _few_keys(cls, given: Any) -> Any:
+        """Pydantic would describe every stray key, and only the first is reported."""
+        if not isinstance(given, dict) or len(given) <= _MOST_KEYS:
+            return given
+        known = {key: given[key] for key in cls.model_fields if key in given}
+        return dict(islice(given.items(), _MOST_KEYS)) | known
 
 
 class SignedBody(Body):
@@ -86,7 +95,11 @@ def operator_of(request: Request) -> Operator:
     return node_of(request).operator.acting_as(principal_of(request))
 
 
-def authenticated_router(needed: Access, max_body: int = MAX_BODY) -> APIRouter:
+def authenticated_router(
+    needed: Access,
+    max_body: int = MAX_BODY,
+    parse: Callable[[bytes], object] = parse_body,
+) -> APIRouter:
     """A router that checks the token before it reads a byte of the body."""
 
     class Route(APIRoute):
@@ -96,7 +109,7 @@ def authenticated_router(needed: Access, max_body: int = MAX_BODY) -> APIRouter:
             async def checked(request: Request) -> Response:
                 began = time.monotonic()
                 await _authorise(request, needed)
-                parsed = await _parsed(request, max_body) if self.body_field else request
+                parsed = await _parsed(request, max_body, parse) if self.body_field else request
                 if time.monotonic() - began > SLOW_BODY:
                     await _authorise(request, needed)
                 return await handle(parsed)
@@ -133,25 +146,10 @@ class _Parsed(Request):
         return self.document
 
 
-async def read_body(request: Request, limit: int) -> bytes:
-    too_large = TooLarge("body", f"is larger than {limit // 1024} KiB")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > limit:
-                raise too_large
-    except ClientDisconnect:
-        raise InvalidEffect("body", "ended early") from None
-    return bytes(body)
-
-
-async def _parsed(request: Request, limit: int) -> Request:
+async def _parsed(request: Request, limit: int, parse: Callable[[bytes], object]) -> Request:
     """FastAPI would round decimals through floats, and would ignore JSON sent by a bare curl."""
     parsed = _Parsed({**request.scope, "headers": [(b"content-type", b"application/json")]})
-    parsed.document = values.parse_input("body", await read_body(request, limit))
+    parsed.document = await aside(request, parse, await read_body(request, limit))
     return parsed
 
 

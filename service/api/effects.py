@@ -2,14 +2,16 @@
 
 import asyncio
 import uuid
+from collections.abc import Iterator
+from operator import length_hint
 from typing import Annotated, Any, cast
 
 from fastapi import APIRouter, Query, Request, Response
 from msgspec.structs import replace
-from pydantic import BaseModel, field_validator
+from pydantic import BaseModel, SkipValidation, ValidationError
 
 from onceward.client import NEVER_ACCEPTED
-from onceward.core.errors import TooLarge, UnknownEffect, within
+from onceward.core.errors import InvalidEffect, TooLarge, UnknownEffect, within
 from onceward.core.model.callers import Authority, Caller, CallerOptions, caller_of
 from onceward.core.model.effects import Intent
 from onceward.core.model.outcomes import flat
@@ -17,6 +19,7 @@ from onceward.core.model.states import FindingKind, Hold, OutcomeKind, Stage, St
 from onceward.core.values import MAX_BATCH, MAX_BATCH_BYTES
 from onceward.ledger import history, search
 from onceward.operations import views
+from onceward.service.api.bodies import aside, parse_batch
 from onceward.service.api.common import (
     Access,
     Body,
@@ -28,7 +31,7 @@ from onceward.service.api.common import (
 
 public = APIRouter()
 router = authenticated_router(Access.CALLER)
-batches = authenticated_router(Access.CALLER, MAX_BATCH_BYTES)
+batches = authenticated_router(Access.CALLER, MAX_BATCH_BYTES, parse_batch)
 
 Wait = Annotated[float, Query(ge=0, le=300, description="Seconds to wait for a final outcome.")]
 
@@ -110,7 +113,8 @@ async def health(request: Request) -> Response:
 )
 async def request_effect(request: Request, body: EffectRequest, wait: Wait = 10) -> Response:
     """Record a request and see it through. Any answer but an error means that it is durable."""
-    outcome = await node_of(request).intake.submit(*body.read(request), wait)
+    intent, caller = await aside(request, body.read, request)
+    outcome = await node_of(request).intake.submit(intent, caller, wait)
     return Json(flat(outcome), STATUS[outcome.kind])
 
 
@@ -141,14 +145,25 @@ def _never_accepted(message: str) -> Response:
 
 
 class BatchRequest(Body):
-    effects: list[EffectRequest]
+    effects: SkipValidation[list[EffectRequest]]
 
-    @field_validator("effects", mode="before")
-    @classmethod
-    def _counted(cls, effects: Any) -> Any:
-        if isinstance(effects, list) and len(effects) > MAX_BATCH:
-            raise TooLarge("effects", f"are more than {MAX_BATCH:,}")
-        return effects
+    def read(self, request: Request) -> list[tuple[Intent, Caller]]:
+        """One effect at a time, up to the first that is refused."""
+        if not isinstance(self.effects, list | Iterator):
+            raise InvalidEffect("effects", "Input should be a valid list")
+        checked = []
+        for index, given in enumerate(self.effects):
+            if max(index + 1, length_hint(self.effects)) > MAX_BATCH:
+                raise TooLarge("effects", f"are more than {MAX_BATCH:,}")
+            try:
+                each = EffectRequest.model_validate(given)
+            except ValidationError as error:
+                first = error.errors()[0]
+                field = ".".join(map(str, ("effects", index, *first["loc"])))
+                raise InvalidEffect(field, first["msg"]) from None
+            with within(f"effects.{index}"):
+                checked.append(each.read(request))
+        return checked
 
 
 class BatchOutcomes(BaseModel):
@@ -158,12 +173,9 @@ class BatchOutcomes(BaseModel):
 @batches.post("/v1/batches", responses={200: {"model": BatchOutcomes}})
 async def request_batch(request: Request, body: BatchRequest, wait: Wait = 10) -> Response:
     """An outcome for each effect, in order. If any is invalid, none is accepted."""
-    node, checked = node_of(request), []
-    for index, each in enumerate(body.effects):
+    node, checked = node_of(request), await aside(request, body.read, request)
+    for index, (intent, _) in enumerate(checked):
         with within(f"effects.{index}"):
-            checked.append(each.read(request))
-            await node.engine.vet(checked[-1][0].subject)
-        if index % 200 == 199:  # Heartbeats and sends share this event loop.
-            await asyncio.sleep(0)
+            await node.engine.vet(intent.subject)
     outcomes = await asyncio.gather(*(node.intake.submit(*each, wait) for each in checked))
     return Json({"outcomes": [flat(outcome) for outcome in outcomes]})

@@ -1,8 +1,10 @@
 """An operator's routes for callers' tokens."""
 
 import uuid
+from typing import Annotated
 
 from fastapi import Request, Response
+from pydantic import BeforeValidator
 
 from onceward.core import values
 from onceward.core.errors import ConfigError, InvalidEffect
@@ -20,13 +22,21 @@ from onceward.service.api.common import (
 )
 
 router = authenticated_router(Access.OPERATOR)
+_MOST = 10_000
+
+
+def _few(given: object) -> object:
+    """Before validation, which would describe every item that is wrong."""
+    if isinstance(given, list | dict) and len(given) > _MOST:
+        raise ValueError(f"has more than {_MOST:,} items")
+    return given
 
 
 class NewToken(Body):
     name: str | None = None
     scope: str
-    types: list[str] = []
-    bind: dict[str, str] = {}
+    types: Annotated[list[str], BeforeValidator(_few)] = []
+    bind: Annotated[dict[str, str], BeforeValidator(_few)] = {}
     expires_in: str | float
     """Seconds, or a duration such as "1h"."""
 

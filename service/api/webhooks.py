@@ -6,10 +6,10 @@ from contextlib import suppress
 from fastapi import APIRouter, BackgroundTasks, Request, Response
 from starlette.exceptions import HTTPException
 
-from onceward.core import values
 from onceward.core.errors import LedgerUnavailable
 from onceward.core.model.record import Record
-from onceward.service.api.common import Json, Problem, node_of, read_body
+from onceward.service.api.bodies import aside, parse_body, read_body
+from onceward.service.api.common import Json, Problem, node_of
 from onceward.service.runtime.node import Node
 from onceward.worker import notices
 
@@ -30,7 +30,7 @@ async def take_event(request: Request, destination: str, later: BackgroundTasks)
     body = await read_body(request, MAX_EVENT)
     if not await asyncio.to_thread(webhook.signed, body, request.headers):
         raise HTTPException(401, "the signature is wrong, missing or too old")
-    said = webhook.about(values.parse_input("body", body))
+    said = await aside(request, lambda: webhook.about(parse_body(body)))
     if said and (
         found := await notices.record(node.engine, said.reference or "", destination, said)
     ):

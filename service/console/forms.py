@@ -11,14 +11,15 @@ from urllib.parse import parse_qsl
 from fastapi import Request
 from starlette.exceptions import HTTPException
 
-from onceward.core.errors import InvalidEffect
+from onceward.core.errors import InvalidEffect, TooLarge
 from onceward.core.model.callers import Signature
 from onceward.core.model.states import Attention, State
 from onceward.ledger.search import Filter, instant
-from onceward.service.api.common import MAX_BODY, read_body
+from onceward.service.api.bodies import MAX_BODY, aside, read_body
 from onceward.service.console.state import Session, recognise, signed_in
 
 Choice = TypeVar("Choice", bound=StrEnum)
+MAX_FIELDS = 20_000
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,9 @@ class Form:
 async def fields_of(request: Request) -> dict[str, str]:
     if request.headers.get("sec-fetch-site", "same-origin") not in ("same-origin", "none"):
         raise HTTPException(403, "This form came from another site, so nothing was done.")
-    return dict(parse_qsl((await read_body(request, MAX_BODY)).decode(errors="replace")))
+    if (body := await read_body(request, MAX_BODY)).count(b"&") >= MAX_FIELDS:
+        raise TooLarge("body", f"has more than {MAX_FIELDS:,} fields")
+    return dict(await aside(request, parse_qsl, body.decode(errors="replace")))
 
 
 async def form_of(request: Request) -> Form:

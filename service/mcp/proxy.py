@@ -180,7 +180,7 @@ async def _ask(upstream: Upstream, ask: Callable[[Client], Awaitable[T]]) -> T:
         raise _Unanswered(f"{upstream.name} gave no answer ({upstream.explain(error)}).") from None
     if isinstance(answer, BaseModel) and len(answer.model_dump_json()) > MAX_REPLY:
         raise _Unanswered(f"The answer is larger than {MAX_REPLY >> 20} MiB. Ask for less.")
-    _scrub(answer, upstream.secrets)
+    await asyncio.to_thread(_scrub, answer, upstream.secrets)  # Megabytes take seconds.
     return answer
 
 

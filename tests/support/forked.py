@@ -14,9 +14,9 @@ from contextlib import suppress
 
 from onceward.local.processes import Child
 
-_FORKS = multiprocessing.get_context("forkserver")
+FORKS = multiprocessing.get_context("forkserver")
 # Not `onceward.cli`, which looks at the environment and the terminal as it is imported.
-_FORKS.set_forkserver_preload(
+FORKS.set_forkserver_preload(
     [
         "onceward.service.server",
         "onceward.contrast.b5",
@@ -39,7 +39,7 @@ class Fork:
         python, flag, *arguments = map(str, command)
         assert (python, flag) == (sys.executable, "-m")
         given = (arguments, cwd, env, stdin, stdout, stderr)
-        self._process = _FORKS.Process(target=_run_module, args=given, daemon=True)
+        self._process = FORKS.Process(target=_run_module, args=given, daemon=True)
         self._process.start()
         self.pid = self._process.pid
 
