@@ -14,7 +14,7 @@ from onceward.core.model import events, lookalikes
 from onceward.core.model.events import Entry
 from onceward.core.model.fold import apply
 from onceward.core.model.record import Record, Source
-from onceward.core.model.states import OPEN, Attention, Hold
+from onceward.core.model.states import OPEN, UNHURRIED, Attention
 from onceward.core.protocol import pruning, reversal
 from onceward.core.protocol.next_actions import Claim, Result
 from onceward.core.protocol.transaction import NotDecoded, Transaction
@@ -344,7 +344,7 @@ def _effect_row(
     elif not kinds.isdisjoint(_URGENT):
         visit_at = now
     elif kinds or visit_at is None:
-        grace = RECONCILER_GRACE_HELD if record.hold is Hold.BREAKER else RECONCILER_GRACE
+        grace = RECONCILER_GRACE_HELD if record.hold in UNHURRIED else RECONCILER_GRACE
         visit_at = now + grace
     return {
         "number": effect.number,

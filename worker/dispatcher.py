@@ -2,6 +2,9 @@
 
 The service, the outbox and the reconciler all come here. The queue is only in memory, since the
 reconciler finds whatever was lost from it.
+
+Effects that are held share drivers however slowly they come: a new one takes over the effects of
+the last, until it is full.
 """
 
 import asyncio
@@ -18,19 +21,18 @@ from onceward.core.messages import CHUNK, Ticket
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import Intent
 from onceward.core.model.record import Record
-from onceward.core.model.states import Hold
+from onceward.core.model.states import UNHURRIED
 from onceward.core.protocol.next_actions import Result
 from onceward.core.rules import rule
-from onceward.ledger import waiters
-from onceward.ledger.batch import RECONCILER_GRACE_HELD
+from onceward.ledger import search, waiters
 from onceward.worker import workflow_calls
 
 log = logging.getLogger("onceward.dispatch")
 
 # Requests that come while a workflow is being started show load, and wait this long for company.
 GATHER = 0.03
-# What the breaker holds is in no hurry, and fewer workflows leave Temporal free for the rest.
-GATHER_HELD = RECONCILER_GRACE_HELD - 1
+# What is held waits longer, and so is late by this much at most if its hold ends meanwhile.
+GATHER_HELD = 1.0
 MAX_QUEUED = 100_000
 
 
@@ -40,7 +42,10 @@ class Dispatcher:
     ) -> None:
         self.engine, self._client, self._task_queue = engine, client, task_queue
         self._queue: deque[Ticket] = deque(maxlen=MAX_QUEUED)
-        self._held: list[Ticket] = []
+        self._gathering: list[Ticket] = []
+        self._held: deque[Ticket] = deque(maxlen=MAX_QUEUED)
+        self._unfilled: tuple[str, list[Ticket]] | None = None
+        """The latest driver of held effects and its tickets, if it has room for more."""
         self._queued = asyncio.Event()
 
     async def accept(self, intent: Intent, caller: Caller) -> Result:
@@ -48,12 +53,12 @@ class Dispatcher:
         result = await self.engine.accept(intent, caller)
         if result.needs_driver:
             ticket = Ticket(intent.subject.effect_id, intent.subject.effect_type)
-            if result.outcome.hold is not Hold.BREAKER:
+            if result.outcome.hold not in UNHURRIED:
                 self._enqueue([ticket])
             else:
-                if not self._held:
+                if not self._gathering:
                     asyncio.get_running_loop().call_later(GATHER_HELD, self._enqueue_held)
-                self._held.append(ticket)
+                self._gathering.append(ticket)
         return result
 
     @rule("what the service owns has a driver")
@@ -79,13 +84,13 @@ class Dispatcher:
     async def serve(self) -> None:
         """A job: start the next driver, once there is anything for it."""
         await self._queued.wait()
-        await self._start_driver()
+        await self._start_next()
         if 0 < len(self._queue) < CHUNK:
             await asyncio.sleep(GATHER)
 
     async def flush(self) -> None:
-        while self._queue:
-            await self._start_driver()
+        while self._queue or self._held:
+            await self._start_next()
 
     def _connected(self) -> Client:
         if (client := self._client()) is None:
@@ -97,19 +102,48 @@ class Dispatcher:
         self._queued.set()
 
     def _enqueue_held(self) -> None:
-        self._enqueue(self._held)
-        self._held.clear()
+        self._held.extend(self._gathering)
+        self._gathering.clear()
+        self._queued.set()
 
-    async def _start_driver(self) -> None:
-        client = self._connected()
-        tickets = [self._queue.popleft() for _ in range(min(len(self._queue), CHUNK))]
-        try:
-            with suppress(LedgerUnavailable):  # It runs; only the note of that is missing.
-                await workflow_calls.start_accepted(
-                    client, self.engine.ledger, self._task_queue, tickets
-                )
-        except Exception:
-            self._queue.extend(tickets)  # Last, in case one of them is the cause.
-            raise
-        if not self._queue:
+    async def _start_next(self) -> None:
+        if self._queue:
+            await self._start_driver(self._queue)
+        if self._held:
+            await self._start_shared_driver()
+        if not (self._queue or self._held):
             self._queued.clear()
+
+    async def _start_driver(
+        self, queue: deque[Ticket], taken_over: Sequence[Ticket] = ()
+    ) -> tuple[str, list[Ticket]] | None:
+        client = self._connected()
+        new = [queue.popleft() for _ in range(min(len(queue), CHUNK - len(taken_over)))]
+        ledger, tickets = self.engine.ledger, [*new, *taken_over]
+        try:
+            driver = await workflow_calls.start_accepted(client, ledger, self._task_queue, tickets)
+        except LedgerUnavailable:  # It runs; only the note of that is missing.
+            return None
+        except Exception:
+            queue.extend(new)  # Last, in case one of them is the cause.
+            raise
+        return driver, tickets
+
+    async def _start_shared_driver(self) -> None:
+        # Forgotten first, so that whatever fails below leaves it to go on as it was.
+        (last, tickets), self._unfilled = self._unfilled or ("", []), None
+        taken_over = await self._only_waiting(tickets)
+        if started := await self._start_driver(self._held, taken_over):
+            if taken_over:
+                await workflow_calls.cancel(self._connected(), self.engine.ledger, last)
+            self._unfilled = started if len(started[1]) < CHUNK else None
+
+    async def _only_waiting(self, tickets: list[Ticket]) -> list[Ticket]:
+        """A driver's open effects if all are held, and none if it has work to be left to."""
+        with suppress(LedgerUnavailable):
+            ids = [it.effect_id for it in tickets]
+            records = await self.engine.ledger.read(search.records, ids) if ids else []
+            holds = {it.effect_id: it.hold for it in records if it.open}
+            if all(hold in UNHURRIED for hold in holds.values()):
+                return [it for it in tickets if it.effect_id in holds]
+        return []

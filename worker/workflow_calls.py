@@ -4,6 +4,7 @@ import asyncio
 import logging
 import uuid
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from datetime import timedelta
 
 from temporalio.api.common.v1 import WorkflowExecution
@@ -18,6 +19,7 @@ from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode
 
 from onceward.core import messages
+from onceward.core.errors import LedgerUnavailable
 from onceward.core.messages import Resume, Ticket, pack
 from onceward.ledger import Ledger, waiters
 
@@ -35,7 +37,7 @@ PAUSED = WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_PAUSED
 
 async def start_accepted(
     client: Client, ledger: Ledger, task_queue: str, tickets: Sequence[Ticket]
-) -> None:
+) -> str:
     workflow_id = f"onceward-{tickets[0].effect_id[:32]}-{uuid.uuid4().hex[:12]}{ACCEPTED}"
     await client.start_workflow(
         messages.ACCEPTED_WORKFLOW,
@@ -45,6 +47,18 @@ async def start_accepted(
         rpc_timeout=RPC_TIMEOUT,
     )
     await ledger.run(waiters.add_waiter, [each.effect_id for each in tickets], workflow_id, False)
+    return workflow_id
+
+
+async def cancel(client: Client, ledger: Ledger, workflow_id: str) -> None:
+    """For a driver whose effects another has. A send in flight finishes and is recorded."""
+    try:
+        await client.get_workflow_handle(workflow_id).cancel(rpc_timeout=RPC_TIMEOUT)
+    except RPCError as error:
+        if error.status is not RPCStatusCode.NOT_FOUND:
+            raise
+    with suppress(LedgerUnavailable):  # The reconciler removes them too.
+        await ledger.run(waiters.remove_waiters, [workflow_id])
 
 
 async def describe(client: Client, workflow_id: str) -> DescribeWorkflowExecutionResponse:

@@ -49,6 +49,8 @@ class Hold(StrEnum):
 
 
 APPROVABLE = (Hold.APPROVAL, Hold.BUDGET)
+UNHURRIED = (*APPROVABLE, Hold.PAUSED, Hold.RATE_CAP, Hold.LOOKALIKE, Hold.BREAKER)
+"""They may hold thousands of effects for hours, so what they hold shares its drivers."""
 _WHY = {
     Hold.PAUSED: "An operator has paused sends.",
     Hold.RATE_CAP: "The rate cap for this type is reached.",

@@ -78,6 +78,10 @@ class Run:
         if not self.world.strikes("lose_signal"):
             self.world.loop.outside(0, self.woken.set)
 
+    async def cancel(self, **options):
+        if not self.task.cancel():
+            raise RPCError("it has ended", RPCStatusCode.NOT_FOUND, b"")
+
 
 class Store:
     """`TemporalStore`, as one worker reaches it."""

@@ -1,0 +1,42 @@
+"""Held effects share their drivers in a real service, and all go when their hold ends."""
+
+import asyncio
+
+import pytest
+
+from tests.support.service import fresh
+from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+
+async def test_paused_effects_that_come_one_by_one_have_one_driver(service):
+    client, orders = await service.temporal(), []
+    query = (
+        f"TaskQueue='{service.queue}' AND WorkflowType='onceward.Accepted' "
+        "AND ExecutionStatus='Running'"
+    )
+
+    async def one_driver():
+        return (await client.count_workflows(query)).count == 1
+
+    await service.control("pause")
+    for _ in range(3):
+        orders += (more := [fresh() for _ in range(8)])
+        ids = [await service.accepted("blind", it) for it in more]
+        await service.pending_activity(ids[0])
+    await eventually(one_driver)
+    # This one is still being gathered when the pause ends, and its caller waits.
+    late = await service.accepted("blind", last := fresh())
+    waiting = asyncio.create_task(service.caller.get(f"/v1/effects/{late}?wait=30"))
+    await service.control("resume")
+    assert (await waiting).json()["state"] == "SETTLED_COMMITTED"
+    repeats = [(await service.post("blind", it)).status_code for it in orders]
+    assert (set(repeats), [await service.made(it) for it in (*orders, last)]) == ({200}, [1] * 25)
+
+
+async def test_an_approval_that_comes_at_once_answers_the_caller(service, order):
+    effect_id = await service.accepted("approved", order, request_id=order)
+    waiting = asyncio.create_task(service.post("approved", order, request_id=order))
+    await service.act(effect_id, "approve")
+    assert ((await waiting).json()["outcome"], await service.made(order)) == ("committed", 1)
