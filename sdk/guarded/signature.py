@@ -23,6 +23,7 @@ from onceward.core.model.effects import (
     kinds_of,
     type_of,
 )
+from onceward.core.values import MAX_FIELDS_BYTES, MAX_NESTING
 
 Arguments = dict[str, Any]
 """By parameter, without `self`."""
@@ -112,15 +113,25 @@ class ArgumentFields:
         return arguments
 
 
-def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {
-            str(key) if type(key) is int else key: _mapped(change, each)
-            for key, each in value.items()
-        }
-    if isinstance(value, list | tuple):
-        return [_mapped(change, each) for each in value]
-    return change(value)
+def _mapped(change: Callable[[Any], Any], fields: Any) -> Any:
+    """What is past a limit on fields is left as it is, to be refused."""
+    room = MAX_FIELDS_BYTES // 2
+
+    def mapped(value: Any, depth: int) -> Any:
+        nonlocal room
+        if not isinstance(value, list | tuple | Mapping):
+            return change(value)
+        room -= len(value)
+        if room < 0 or depth > MAX_NESTING:
+            return value
+        if isinstance(value, Mapping):
+            return {
+                str(key) if type(key) is int else key: mapped(each, depth + 1)
+                for key, each in value.items()
+            }
+        return [mapped(each, depth + 1) for each in value]
+
+    return mapped(fields, 0)
 
 
 def _storable(value: object) -> object:

@@ -16,6 +16,7 @@ from onceward.destinations.secrets import Secrets
 from onceward.destinations.tool_results import ToolResult
 from tests.destinations.scripted import OURS, Server, outbound, reply
 from tests.support.capped import capped, needs_caps
+from tests.support.mcp import opened
 
 CUT = {"truncated": True}
 
@@ -128,6 +129,16 @@ def tool_results():
 @needs_caps
 def test_a_tools_result_has_the_same_limits():
     capped(tool_results)
+
+
+async def test_a_tools_result_past_a_limit_is_a_doubt(tmp_path):
+    probe = 'probe = { tool = "read", items = ".", next_page = "none" }'
+    async with opened(tmp_path, probe) as to:
+        (tmp_path / "answer.txt").write_text("[]")
+        assert (type(await to.send()), await to.probe()) == (Ok, Absent())
+        (tmp_path / "answer.txt").write_bytes(b"[%s]" % repeated(b"{}", 2_000_000))
+        doubt = "the reply holds more than 500,000 values"
+        assert (await to.send(), await to.probe()) == (Ambiguous(doubt), Indeterminate(doubt))
 
 
 def function_results():

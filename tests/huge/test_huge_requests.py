@@ -10,6 +10,7 @@ import pytest_asyncio
 
 from onceward import Effect, Identity, InvalidEffect, effect_id
 from onceward.core.values import MAX_FIELDS_BYTES
+from onceward.guarded.signature import ArgumentFields
 from tests.support.capped import capped, caps, needs_caps
 from tests.support.service import SIGNED, fresh, serving
 
@@ -120,6 +121,21 @@ def huge_fields():
 
 def test_fields_are_measured_before_they_are_walked():
     capped(huge_fields)
+
+
+def huge_arguments():
+    def pay(key: str, one: Any): ...
+
+    deep, shape = [], ArgumentFields(pay, "pay", ["key"], [])
+    for _ in range(500):
+        deep = {"a": deep}
+    for value, why in ((deep, "is nested more than 32 deep"), ([0] * 3_000_000, "takes the")):
+        with pytest.raises(InvalidEffect, match=f"one: {why}"):
+            shape.intent({"key": "a", "one": value}, "s")
+
+
+def test_so_are_the_arguments_of_a_guarded_activity():
+    capped(huge_arguments)
 
 
 @pytest.mark.parametrize("item", [0, "", {"": 0}])
