@@ -221,30 +221,20 @@ class Engine:
         while True:
             # The slot comes first, so that nothing is claimed that can't be sent at once.
             await limiter.acquire()
-            task = asyncio.create_task(self._take_step(route, effect_id, decide, read_set))
-            self._in_flight.add(task)
-            # As `asyncio.shield` would, with one callback in place of four.
-            ended = asyncio.get_running_loop().create_future()
-            task.add_done_callback(partial(self._step_ended, route, effect_id, ended))
+            task = self._spawn(self._take_step(route, effect_id, decide, read_set))
+            task.add_done_callback(lambda done: limiter.release(effect_id, _went_well(route, done)))
             try:
-                await ended
+                action = await asyncio.shield(task)
             except asyncio.CancelledError:
                 # Dropping a send would put it in doubt, and a worker waits for its activities.
                 await asyncio.wait([task], timeout=route.declaration.send_timeout + DRAIN_GRACE)
                 raise
-            if isinstance(action := task.result(), Result):
+            if isinstance(action, Result):
                 return action
             if isinstance(action, Probe):
                 await self._probe(route, action)
             elif action.kind.final:
                 return Result(action)
-
-    def _step_ended(
-        self, route: Route, effect_id: str, ended: asyncio.Future[None], task: asyncio.Task[Any]
-    ) -> None:
-        _wake(ended)
-        self._finished(task)
-        self._limiters[route.destination].release(effect_id, _went_well(route, task))
 
     async def _take_step(
         self, route: Route, effect_id: str, decide: Decide, read_set: ReadSet
@@ -306,13 +296,7 @@ class Engine:
         )
         watch = calls.new_watch(destination, outbound)
         sending = asyncio.create_task(calls.send(destination, outbound, watch))
-        ended = loop.create_future()
-        sending.add_done_callback(wake := partial(_wake, ended))
-        timer = loop.call_later(max(deadline - loop.time(), margin), wake)
-        try:
-            await ended
-        finally:
-            timer.cancel()
+        await asyncio.wait([sending], timeout=max(deadline - loop.time(), margin))
         if sending.done():
             answer = sending.result()
         else:
@@ -386,11 +370,6 @@ class Engine:
         error = None if task.cancelled() else task.exception()
         if error and not isinstance(error, LedgerUnavailable):
             log.error("step failed", exc_info=error)
-
-
-def _wake(waiter: asyncio.Future[None], *_: object) -> None:
-    if not waiter.done():
-        waiter.set_result(None)
 
 
 def _traced(decide: Decide, trace_id: str, tx: Transaction, token: str) -> NextAction:
