@@ -161,7 +161,7 @@ class Batch:
         unknown = [it for it in found.effects if not _is_current(claims.get(it.effect_id), it)]
         records = self._records(unknown)
         pruned = (
-            tombstones.of(self._connection, expected.keys() - stored) if found.any_tombstone else {}
+            tombstones.of(self._connection, expected.keys() - stored) if found.tombstones else {}
         )
         effects, numbers = {}, iter(found.numbers)
         for id_, record in expected.items():

@@ -27,15 +27,15 @@ class Wanted(NamedTuple):
 
 
 class Found(msgspec.Struct, array_like=True):
-    """Of what is rare, it says only whether there is any."""
+    """Of what is rare, it says only how many there are."""
 
     effects: list[EffectRow]
     facts: list[tuple[str, str]]
     salts: list[tuple[str, str]]
     schema: str | None
-    any_tombstone: int
-    any_key: int
-    any_control: int
+    tombstones: int
+    keys: int
+    controls: int
     numbers: list[int]
     """One for each of the effects that has no row."""
 
@@ -60,17 +60,18 @@ def _query(sql: type[Database]) -> str:
     """It gives one JSON value, since a driver may give up the GIL for each cell that it fetches."""
     text = sql.one_of("text")
 
-    def exists(query: str) -> str:
-        return f"CAST(EXISTS ({query}) AS integer)"
+    def count(source: str) -> str:
+        """For EXISTS, PostgreSQL would scan the table in the hope of an early match."""
+        return f"(SELECT count(*) FROM {source})"
 
     columns = (
         sql.rows_as_json("number, effect_id, version, record", "found"),
         sql.rows_as_json("name, value", f"onceward_facts WHERE name {text}"),
         sql.rows_as_json("name, salt", "onceward_types WHERE salt IS NOT NULL"),
         "(SELECT version_num FROM onceward_version)",
-        exists(f"SELECT 1 FROM onceward_stubs WHERE short {sql.one_of('bigint')}"),
-        exists(f"SELECT 1 FROM onceward_keys WHERE value {text}"),
-        exists(controls.BEARING.format(wanted=text)),
+        count(f"onceward_stubs WHERE short {sql.one_of('bigint')}"),
+        count(f"onceward_keys WHERE value {text}"),
+        count(f"({controls.BEARING.format(wanted=text)}) AS bearing"),
         sql.new_numbers(f"{sql.PARAMETER} - (SELECT count(*) FROM found)"),
     )
     return f"""

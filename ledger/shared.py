@@ -165,7 +165,7 @@ class Shared:
         # A change that writes nothing meets no trigger, and would answer from stale rows.
         fence.refuse(held.get(fence.FACT))
         self._alike = lookalikes.Lookalikes(needs.opening, held)
-        in_force = controls.bearing(connection, database, names) if found.any_control else {}
+        in_force = controls.bearing(connection, database, names) if found.controls else {}
         marks = {name: float(at) for name, at in held.items() if name.startswith(PREFIX)}
 
         def lost() -> float | None:
@@ -198,7 +198,7 @@ class Shared:
         references = {record.reference for record in records} if keys else ()
         self._spending = spent = Spending(database, connection, self._now, keys, references, kept)
         spent.merge(erased)
-        self._claimants = self._read_claimants(work, needs.receipts if found.any_key else set())
+        self._claimants = self._read_claimants(work, needs.receipts if found.keys else set())
         self.shared = SharedState(
             in_force,
             self._sends,
@@ -207,7 +207,7 @@ class Shared:
             spent.spent,
             spent.counted,
             self._claimants,
-            self._alike.read(database, connection, any_key=bool(found.any_key)),
+            self._alike.read(database, connection, any_key=found.keys > 0),
         )
 
     def _read_claimants(

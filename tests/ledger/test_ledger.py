@@ -16,7 +16,7 @@ from onceward.core.model.limits import RateCap
 from onceward.core.model.states import Hold
 from onceward.core.protocol import evidence, transitions
 from onceward.core.protocol.next_actions import Claim, Result
-from onceward.ledger import Ledger, ReadSet, controls, search
+from onceward.ledger import Ledger, ReadSet, controls, reads, search
 from onceward.ledger.rows import outline, records, snapshot
 from onceward.ledger.tables import EffectRow, EventRow, PayloadRow
 from tests.support.pad import ANA, Refund
@@ -113,6 +113,25 @@ async def test_a_row_is_read_at_its_own_version_although_events_follow(ledger):
     await answer(ledger, claim, Ok("r1"))
     [record] = (await ledger.read(records, listed)).values()
     assert (record.version, record.state) == (4, "DISPATCHED")
+
+
+async def test_a_commit_scans_no_large_table_that_postgresql_has_yet_to_analyse(postgres):
+    async with Ledger(postgres.new_database()) as ledger:
+        with ledger.database.writing() as (sql, _):
+            for filling in (
+                "keys SELECT md5(n::text), n",
+                "stubs (number, short, effect_type, scope, destination, created_at, body) "
+                "SELECT n, n, '', '', '', 0, ''",
+            ):
+                sql.exec_driver_sql(
+                    f"INSERT INTO onceward_{filling} FROM generate_series(1, 9999) n"
+                )
+        wanted = reads.Wanted(["a fact"], ["a key"], ["a name"])
+        with ledger.database.writing() as (sql, _):
+            scanned = "SELECT sum(seq_tup_read) FROM pg_stat_xact_user_tables"
+            before = sql.exec_driver_sql(scanned).scalar()
+            reads.read(ledger.database, sql, [request(1)[0]], wanted)
+            assert sql.exec_driver_sql(scanned).scalar() - before < 100
 
 
 async def test_racing_writers_get_one_claim_for_each_effect(ledgers):
