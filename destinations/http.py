@@ -263,7 +263,7 @@ class HttpDestination(WireDestination):
         return self._method, url, headers, content
 
     def classify(self, reply: Reply) -> Answer:
-        return self.reader.answer([reply], reply.json(), self._wire.reason(reply))
+        return self.reader.answer([reply], reply.json(), lambda: self._wire.reason(reply))
 
     async def list(self) -> Sequence[Match] | Indeterminate:
         if (lookup := self._sweep) is None:

@@ -134,7 +134,7 @@ class McpDestination(Destination):
             if rule.contains and _quotes(arguments, rule.contains) and any(map(rule.holds, parts)):
                 return Ambiguous(brief(f"{self.tool} may only be quoting its arguments: {result}"))
         kept = result.kept(progress.field if progress else None)
-        answer = self.reader.answer(parts, kept, f"{self.tool} said: {result}")
+        answer = self.reader.answer(parts, kept, lambda: f"{self.tool} said: {result}")
         return self.without_secrets(answer) if isinstance(answer, Ok) else answer
 
     async def probe(self, outbound: Outbound) -> ProbeResult:

@@ -3,7 +3,7 @@
 import json
 import re
 from codecs import BOM_UTF8
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -69,14 +69,17 @@ class Reader:
                         "which gives it two meanings; keep one",
                     )
 
-    def answer(self, parts: Sequence[Reply], result: Any, said: str) -> Answer:
-        """An HTTP reply is one part, and a tool's result has one for each block."""
+    def answer(self, parts: Sequence[Reply], result: Any, said: Callable[[], str]) -> Answer:
+        """An HTTP reply is one part, and a tool's result has one for each block.
+
+        `said` gives its words without secrets, which a success is spared.
+        """
         made = next(filter(None, map(self._id, parts)), None)
         verdict = self._verdict(parts, made)
-        reason = brief(f"{verdict.why}: {said}" if verdict.why else said)
+        if verdict.means == "ok":
+            return Ok(made, result)
+        reason = brief(f"{verdict.why}: {said()}" if verdict.why else said())
         match verdict.means:
-            case "ok":
-                return Ok(made, result)
             case "exists":
                 return Exists(reason)
             case "rejected":
@@ -137,8 +140,8 @@ class Reader:
             return Verdict("ambiguous", "a redirect needs a rule on its Location")
         if any(map(self._looks_failed, unruled)):
             return Verdict("ambiguous", "it does not look like success")
-        readable = any(part.at(self.id_field) for part in parts)
-        if self.needs_id and not (made or status == 204 or (ruled and readable)):
+        readable = ruled and any(part.at(self.id_field) for part in parts)
+        if self.needs_id and not (made or status == 204 or readable):
             return Verdict("ambiguous", f"no id stands at id_field, {self.id_field!r}")
         return verdict
 
@@ -166,13 +169,14 @@ class Reader:
             return False
         # With no id where one is looked for, the object may be one level down.
         inner = dig_all(body, self._envelope or ("" if self._id(reply) else "*"))
-        objects = [it for it in inner if isinstance(it, dict)]
+        objects = [it for it in inner if isinstance(it, dict) and it is not body]
         return any(map(admits_failure, [*(body if isinstance(body, list) else [body]), *objects]))
 
     def _id(self, reply: Reply) -> str | None:
         found = id_at(reply.at(self.id_field), "0") if self.id_field else None
-        address = self.id_field.lower().endswith("location") or re.match("https?://|/", found or "")
-        if found and address and self.id_field.startswith(HEADER):
+        if not (found and self.id_field.startswith(HEADER)):
+            return found
+        if self.id_field.lower().endswith("location") or re.match("https?://|/", found):
             return unquote(re.split("[?#;]", found)[0].rstrip("/").rpartition("/")[2]) or None
         return found
 
@@ -209,8 +213,8 @@ def admits_failure(body: Any) -> bool:
     for key, value in body.items():
         if _ERROR_KEY.fullmatch(key) and _says_something(value):
             return True
-        word = str(value) if isinstance(value, str | bool) else ""
-        if _VERDICT_KEY.fullmatch(key) and re.match(rf"(\w+_)?{_FAILED}", word, re.I):
+        is_verdict = _VERDICT_KEY.fullmatch(key) and isinstance(value, str | bool)
+        if is_verdict and re.match(rf"(\w+_)?{_FAILED}", str(value), re.I):
             return True
     return any(any(dig_all(body, path)) for key, path in _USER_ERRORS.items() if key in body)
 
