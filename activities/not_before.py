@@ -77,7 +77,7 @@ async def _due(engine: Engine, steps: Mapping[str, Step]) -> dict[str, Step]:
     records = await ledger.read(search.records, list(due)) if due else []
     shared = SharedState(breakers=await ledger.read(breakers.read))
     capped = defaultdict[str, dict[str, Step]](dict)
-    for record in records:
+    for record in sorted(records, key=lambda it: it.created_at):  # For those under a rate cap.
         tx, step = Transaction(record, now, shared, {}), due.pop(record.effect_id)
         # A type that a deploy has dropped must not hold up the driver's other effects.
         route = engine.routes.get(record.subject.effect_type)

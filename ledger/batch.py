@@ -326,7 +326,7 @@ def _is_current(claim: Claim | None, row: reads.EffectRow) -> bool:
     """The version alone would not do: after a restore, another claim may have the same one."""
     return (
         claim is not None
-        and claim.record.version == row.version
+        and claim.record.version == row.version <= rows.SHORT_HISTORY
         and rows.outline(row.record).claim == claim.token
     )
 

@@ -27,6 +27,8 @@ Found = list[tuple[Any, ...]]
 
 # Ids are hashes, so writes scatter. With rarer checkpoints a page is copied less often.
 WAL_BYTES = 32 * 1024 * 1024
+AT_ONCE = 2000
+"""Rows or values in one statement, since both databases limit its parameters."""
 OWN_SCHEMA = "onceward"
 # Each schema that holds a ledger, and whether the search path leads there.
 _LEDGERS = """
@@ -154,7 +156,6 @@ class Database(ABC):
 
 class SQLite(Database):
     PARAMETER, JSON_ARRAY = "?", "json_array"
-    _ROWS_AT_ONCE = 2000  # It limits a statement's parameters.
 
     def __init__(self, url: URL, clock: Callable[[], float] = time.time) -> None:
         if url.database in (None, "", ":memory:"):
@@ -230,8 +231,8 @@ class SQLite(Database):
     def _insert(self, connection: Connection, table: type[Table], rows: Rows, suffix: str) -> int:
         # Not executemany: that gives up the GIL for each row, and waits to get it back each time.
         count = 0
-        for start in range(0, len(rows), self._ROWS_AT_ONCE):
-            some = rows[start : start + self._ROWS_AT_ONCE]
+        for start in range(0, len(rows), AT_ONCE):
+            some = rows[start : start + AT_ONCE]
             slots = ",".join([f"({','.join('?' * len(rows[0]))})"] * len(some))
             sql = f"INSERT INTO {table.__tablename__} ({','.join(rows[0])}) VALUES {slots} {suffix}"
             count += self._execute(connection, sql, [*chain(*map(dict.values, some))])[1]

@@ -14,6 +14,7 @@ from onceward.core.model.fold import fold
 from onceward.core.model.record import Record
 from onceward.core.model.states import State
 from onceward.core.model.stored import FORMAT, Frozen
+from onceward.ledger.database import AT_ONCE
 from onceward.ledger.tables import EffectRow, EventRow
 
 T = TypeVar("T")
@@ -35,7 +36,7 @@ _ENCODER = msgspec.json.Encoder()
 _RECORDS = msgspec.json.Decoder(Record)
 _EVENTS: "msgspec.json.Decoder[Event]" = msgspec.json.Decoder(Event)
 _OUTLINES = msgspec.json.Decoder(Outline)
-_ANY_SNAPSHOT, _SNAPSHOT = '{"format":', f'{{"format":{FORMAT},'
+_ANY_SNAPSHOT, _SNAPSHOT = "{", f'{{"format":{FORMAT},'
 
 RECORD_COLUMNS = (
     col(EffectRow.number),
@@ -110,8 +111,9 @@ def records(connection: Connection, rows: Iterable[Sequence[Any]]) -> dict[str, 
 def entries(connection: Connection, numbers: Collection[int]) -> dict[int, list[Entry]]:
     """The history of each effect."""
     found: dict[int, list[Entry]] = {number: [] for number in numbers}
-    if numbers:
-        listed = connection.execute(_HISTORIES, {"numbers": [*numbers]}).all()
+    wanted = [*numbers]
+    for start in range(0, len(wanted), AT_ONCE):
+        listed = connection.execute(_HISTORIES, {"numbers": wanted[start : start + AT_ONCE]}).all()
         for number, version, at, state, body in listed:
             found[number].append(entry(version, at, state, body))
     return found

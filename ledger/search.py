@@ -30,11 +30,10 @@ from onceward.core.model.principals import ANYONE, Principal
 from onceward.core.model.record import Record
 from onceward.core.model.states import OPEN, Attention, State
 from onceward.ledger import keys, rows, tombstones
+from onceward.ledger.database import AT_ONCE
 from onceward.ledger.tables import EffectRow, KeyRow, PayloadRow, TombstoneRow
 
 NEAR = 10
-# SQLite limits a statement's parameters.
-_AT_ONCE = 2000
 
 
 @dataclass(frozen=True)
@@ -182,9 +181,9 @@ def claimants(
     for table, columns in ((EffectRow, rows.RECORD_COLUMNS), (TombstoneRow, tombstones.COLUMNS)):
         query = select(*columns, col(KeyRow.value)).where(col(table.number) == col(KeyRow.effect))
         query = query.where(col(table.destination) + "" == _typed(destination))
-        for start in range(0, len(wanted), _AT_ONCE):
+        for start in range(0, len(wanted), AT_ONCE):
             listed = connection.execute(
-                query.where(col(KeyRow.value).in_(wanted[start : start + _AT_ONCE]))
+                query.where(col(KeyRow.value).in_(wanted[start : start + AT_ONCE]))
             ).all()
             for row, record in zip(
                 listed, _read(connection, [it[:-1] for it in listed]), strict=True

@@ -119,7 +119,7 @@ class Dispatcher:
     ) -> tuple[str, list[Ticket]] | None:
         client = self._connected()
         new = [queue.popleft() for _ in range(min(len(queue), CHUNK - len(taken_over)))]
-        ledger, tickets = self.engine.ledger, [*new, *taken_over]
+        ledger, tickets = self.engine.ledger, [*taken_over, *new]
         try:
             driver = await workflow_calls.start_accepted(client, ledger, self._task_queue, tickets)
         except LedgerUnavailable:  # It runs; only the note of that is missing.
@@ -132,17 +132,19 @@ class Dispatcher:
     async def _start_shared_driver(self) -> None:
         # Forgotten first, so that whatever fails below leaves it to go on as it was.
         (last, tickets), self._unfilled = self._unfilled or ("", []), None
-        taken_over = await self._only_waiting(tickets)
-        if started := await self._start_driver(self._held, taken_over):
+        taken_over = await self._only_waiting(last, tickets)
+        if self._held and (started := await self._start_driver(self._held, taken_over)):
             if taken_over:
                 await workflow_calls.cancel(self._connected(), self.engine.ledger, last)
             self._unfilled = started if len(started[1]) < CHUNK else None
 
-    async def _only_waiting(self, tickets: list[Ticket]) -> list[Ticket]:
+    async def _only_waiting(self, driver: str, tickets: list[Ticket]) -> list[Ticket]:
         """A driver's open effects if all are held, and none if it has work to be left to."""
+        ledger, ids = self.engine.ledger, [it.effect_id for it in tickets]
         with suppress(LedgerUnavailable):
-            ids = [it.effect_id for it in tickets]
-            records = await self.engine.ledger.read(search.records, ids) if ids else []
+            # Or else busy workers might never get to a driver before it is cancelled.
+            has_run = ids and driver in await ledger.read(waiters.sleepers, ids)
+            records = await ledger.read(search.records, ids) if has_run else []
             holds = {it.effect_id: it.hold for it in records if it.open}
             if all(hold in UNHURRIED for hold in holds.values()):
                 return [it for it in tickets if it.effect_id in holds]

@@ -82,10 +82,13 @@ def temporal(monkeypatch):
     return Temporal()
 
 
-async def arrive(intake, listed):
+async def arrive(intake, listed, temporal=None):
+    """With `temporal`, its drivers then fall asleep, as they do after a first attempt."""
     await asyncio.gather(*(intake.accept(it, FIRST) for it in listed))
     await intake.serve()
     await intake.flush()
+    for driver, ids in temporal.open.items() if temporal else ():
+        await intake.engine.ledger.run(waiters.add_waiter, ids, driver, True)
 
 
 @pytest.mark.parametrize("model", [Plain, Approved, Budgeted, Capped])
@@ -95,7 +98,7 @@ async def test_held_effects_fill_their_drivers_however_slowly_they_come(tmp_path
         intake = dispatcher.Dispatcher(counter.engine, lambda: temporal, "queue")
         listed = intents(model, range(CHUNK + 50))
         for start in range(0, len(listed), 30):
-            await arrive(intake, listed[start : start + 30])
+            await arrive(intake, listed[start : start + 30], temporal)
         assert [*map(len, temporal.open.values())] == [CHUNK, 50]
         ids = [it.subject.effect_id for it in listed]
         drivers = {id_: [driver] for driver, each in temporal.open.items() for id_ in each}
@@ -106,7 +109,7 @@ async def test_a_driver_is_kept_until_another_has_its_effects(tmp_path, temporal
     async with counter_in(tmp_path, Till(probes=False)) as counter:
         await hold(counter, Plain)
         intake = dispatcher.Dispatcher(counter.engine, lambda: temporal, "queue")
-        await arrive(intake, intents(Plain, [1]))
+        await arrive(intake, intents(Plain, [1]), temporal)
         temporal.down = True
         with pytest.raises(ConnectionError):
             await arrive(intake, intents(Plain, [2]))
@@ -114,6 +117,33 @@ async def test_a_driver_is_kept_until_another_has_its_effects(tmp_path, temporal
         await intake.flush()
         driven = [id_ for each in temporal.open.values() for id_ in each]
         assert driven == [it.subject.effect_id for it in intents(Plain, [1, 2])]
+
+
+async def test_a_driver_that_has_yet_to_run_is_not_replaced(tmp_path, temporal):
+    async with counter_in(tmp_path, Till(probes=False)) as counter:
+        await hold(counter, Capped)
+        intake = dispatcher.Dispatcher(counter.engine, lambda: temporal, "queue")
+        for order in (1, 2):
+            await arrive(intake, intents(Capped, [order]))
+        assert [*map(len, temporal.open.values())] == [1, 1]
+
+
+async def test_behind_a_rate_cap_the_oldest_go_first(tmp_path, temporal):
+    async with counter_in(tmp_path, Till(probes=False)) as counter:
+        await hold(counter, Capped)
+        intake = dispatcher.Dispatcher(counter.engine, lambda: temporal, "queue")
+        listed = intents(Capped, range(12))
+        for intent in listed:
+            await arrive(intake, [intent], temporal)
+            counter.now += 0.1
+        [ids] = temporal.open.values()
+        assert ids == [it.subject.effect_id for it in listed]
+        for _ in range(3):
+            counter.now += 10.01
+            steps = {it: partial(counter.engine.resume, it, "capped") for it in ids}
+            due = await not_before.skip_held(counter.engine, steps)
+            await together([step() for step in due.values()])
+        assert [it.reference[3:] for it in counter.till.made] == [it[:32] for it in ids[:9]]
 
 
 class Driver:

@@ -17,7 +17,7 @@ from onceward.core.model.states import Hold
 from onceward.core.protocol import evidence, transitions
 from onceward.core.protocol.next_actions import Claim, Result
 from onceward.ledger import Ledger, ReadSet, controls, reads, search
-from onceward.ledger.rows import outline, records, snapshot
+from onceward.ledger.rows import entries, outline, records, snapshot
 from onceward.ledger.tables import EffectRow, EventRow, PayloadRow
 from tests.support.pad import ANA, Refund
 
@@ -132,6 +132,12 @@ async def test_a_commit_scans_no_large_table_that_postgresql_has_yet_to_analyse(
             before = sql.exec_driver_sql(scanned).scalar()
             reads.read(ledger.database, sql, [request(1)[0]], wanted)
             assert sql.exec_driver_sql(scanned).scalar() - before < 100
+
+
+async def test_more_histories_are_read_than_a_statement_takes_parameters(ledger):
+    await ledger.apply(*request(1))
+    found = await ledger.read(entries, range(70_000, 0, -1))
+    assert [len(history) for history in found.values() if history] == [4]
 
 
 async def test_racing_writers_get_one_claim_for_each_effect(ledgers):

@@ -11,7 +11,7 @@ import psycopg
 import pytest
 from sqlalchemy.exc import DBAPIError
 
-from onceward import Effect, Identity
+from onceward import Effect, EffectConflict, Identity, accept
 from onceward.activities.engine import Engine
 from onceward.activities.routes import Routes
 from onceward.core.errors import ConfigError
@@ -92,6 +92,15 @@ def test_the_dumps_hold_every_state_hold_and_finding(kind):
     assert named["erased"]["erased"]
     assert named["denied"]["state"] is None
     assert named["left"]["hold"] == "approval"
+
+
+@using(*dumps("*"))
+async def test_accept_tells_a_repeat_of_a_stored_effect_from_a_conflict(engine):
+    repeat = Refund(order_id="committed")
+    with engine.ledger.database.engine.begin() as connection:
+        assert await engine.ledger.history(accept(connection, repeat, scope=SCOPE))
+        with pytest.raises(EffectConflict, match="amount"):
+            accept(connection, Refund(order_id="committed", amount=1), scope=SCOPE)
 
 
 @using(*dumps("**"))
