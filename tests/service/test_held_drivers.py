@@ -1,9 +1,11 @@
 """Held effects share their drivers in a real service, and all go when their hold ends."""
 
 import asyncio
+from functools import partial
 
 import pytest
 
+from onceward.ledger import Ledger, waiters
 from tests.support.service import fresh
 from tests.support.waiting import eventually
 
@@ -21,10 +23,11 @@ async def test_paused_effects_that_come_one_by_one_have_one_driver(service):
         return (await client.count_workflows(query)).count == 1
 
     await service.control("pause")
-    for _ in range(3):
-        orders += (more := [fresh() for _ in range(8)])
-        ids = [await service.accepted("blind", it) for it in more]
-        await service.pending_activity(ids[0])
+    async with Ledger(service.env["ONCEWARD_LEDGER"]) as ledger:
+        for _ in range(4):
+            orders.append(fresh())
+            effect_id = await service.accepted("blind", orders[-1])
+            await eventually(partial(ledger.read, waiters.sleepers, [effect_id]))
     await eventually(one_driver)
     # This one is still being gathered when the pause ends, and its caller waits.
     late = await service.accepted("blind", last := fresh())
@@ -32,7 +35,7 @@ async def test_paused_effects_that_come_one_by_one_have_one_driver(service):
     await service.control("resume")
     assert (await waiting).json()["state"] == "SETTLED_COMMITTED"
     repeats = [(await service.post("blind", it)).status_code for it in orders]
-    assert (set(repeats), [await service.made(it) for it in (*orders, last)]) == ({200}, [1] * 25)
+    assert (set(repeats), [await service.made(it) for it in (*orders, last)]) == ({200}, [1] * 5)
 
 
 async def test_an_approval_that_comes_at_once_answers_the_caller(service, order):
