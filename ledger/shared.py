@@ -107,6 +107,8 @@ class Needs:
 
     def __init__(self, work: Sequence[Work], known: KnownWatermarks) -> None:
         self.work = work
+        self.watermarks = known.all
+        """As known before the read. One that is learnt after it would look lost."""
         self.opening = [
             (intent, key_of(intent.subject))
             for record, read_set in work
@@ -121,7 +123,7 @@ class Needs:
         self.wanted = reads.Wanted(
             facts=[
                 *(fence.FACT, FLOOR, *self.places),
-                *(name for name in known.all if name.startswith(PREFIX)),
+                *(name for name in self.watermarks if name.startswith(PREFIX)),
                 *(name for subject in named.values() for name in renames.alias_facts(subject)),
                 *(definitions.PREFIX + it for it in self.types),
             ],
@@ -160,7 +162,7 @@ class Shared:
         self._read(needs, found, payloads)
 
     def _read(self, needs: Needs, found: reads.Found, payloads: Mapping[str, str]) -> None:
-        database, connection, known = self._database, self._connection, self._known.all
+        database, connection, known = self._database, self._connection, needs.watermarks
         work, held, names = needs.work, dict(found.facts), [*needs.wanted.controls]
         # A change that writes nothing meets no trigger, and would answer from stale rows.
         fence.refuse(held.get(fence.FACT))

@@ -12,7 +12,7 @@ from onceward.contrast.bench.flows import Many, One
 from onceward.contrast.bench.ratios import engine_side
 from onceward.contrast.bench.rig import rate, start_worker
 from onceward.contrast.stage import Stage
-from onceward.ledger import ageing
+from onceward.ledger import Ledger, ageing
 from onceward.local.postgres import Postgres
 
 Costs = dict[str, Any]
@@ -51,11 +51,11 @@ async def primary(stage: Stage, quick: bool) -> Costs:
         for count in (1, 4):
             async with _postgres() as postgres:
                 url, queue = postgres.new_database(), stage.queue("bench")
+                async with Ledger(url):
+                    await _stop(postgres)  # So that creating the ledger does not count.
+                await postgres.start()
                 workers = [await start_worker(stage, url, queue=queue) for _ in range(count)]
                 side = workers[0].side(flow, effects // (3 if quick else 1), together, width)
-                await rate(stage, side, 4 * together)
-                await _stop(postgres)  # So that creating the ledger does not count.
-                await postgres.start()
                 await rate(stage, side)
                 await asyncio.gather(*(worker.child.stop() for worker in workers))
                 postgres.execute("VACUUM ANALYZE", url.rpartition("/")[2])

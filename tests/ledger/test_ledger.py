@@ -140,6 +140,21 @@ async def test_more_histories_are_read_than_a_statement_takes_parameters(ledger)
     assert [len(history) for history in found.values() if history] == [4]
 
 
+async def test_a_watermark_that_is_learnt_during_a_commit_is_not_lost(ledgers, monkeypatch):
+    ledger, other, _ = ledgers
+    await other.apply(*request(1))
+    read = reads.read
+
+    def then_learn(*arguments):
+        found = read(*arguments)
+        ledger.watermarks.learn(other.watermarks.own)
+        return found
+
+    monkeypatch.setattr(reads, "read", then_learn)
+    assert isinstance(await ledger.apply(*request(2)), Claim)
+    assert await ledger.read(controls.in_force) == []
+
+
 async def test_racing_writers_get_one_claim_for_each_effect(ledgers):
     async def ask_for_all(index, ledger):
         order = range(20) if index % 2 else reversed(range(20))
