@@ -103,7 +103,7 @@ async def footprint(stage: Stage, quick: bool) -> Costs:
 
 
 async def memory(stage: Stage, quick: bool) -> Costs:
-    """Ours in batches of 1,000, three at a time. The plain one in `bulk`'s best shape."""
+    """Both with 20 effects to a workflow, eight at a time. Then ours in batches of 1,000."""
 
     async def resident(worker: BenchWorker, flow: type, *shape: int) -> int:
         await rate(stage, worker.side(flow, *shape))
@@ -115,11 +115,15 @@ async def memory(stage: Stage, quick: bool) -> Costs:
     async with Child(command, stage.folder / "plain.log") as child:
         await child.ready(plain.READY)
         theirs = await resident(BenchWorker(stage, queue, child), Plain, 10_000, 20, 8)
+    worker = await start_worker(stage, stage.ledger_url)
+    ours = await resident(worker, Many, 10_000, 20, 8)
+    await worker.child.stop()
     worker = await start_worker(stage, f"sqlite:///{stage.folder}/memory.db")
     return {
         "a plain worker's memory after 10,000 effects, MB": theirs,
-        "a worker's memory after 10,000 effects, MB": await resident(worker, Many, 10_000, 1000, 3),
-        "a worker's memory after 100,000 effects, MB": await resident(
+        "a worker's memory on the same load, MB": ours,
+        "after 10,000 in large batches, MB": await resident(worker, Many, 10_000, 1000, 3),
+        "after 100,000 in large batches, MB": await resident(
             worker, Many, 90_000, 1000, 3
         ),
     }
