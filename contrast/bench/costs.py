@@ -123,9 +123,7 @@ async def memory(stage: Stage, quick: bool) -> Costs:
         "a plain worker's memory after 10,000 effects, MB": theirs,
         "a worker's memory on the same load, MB": ours,
         "after 10,000 in large batches, MB": await resident(worker, Many, 10_000, 1000, 3),
-        "after 100,000 in large batches, MB": await resident(
-            worker, Many, 90_000, 1000, 3
-        ),
+        "after 100,000 in large batches, MB": await resident(worker, Many, 90_000, 1000, 3),
     }
 
 
