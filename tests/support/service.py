@@ -9,6 +9,7 @@ import httpx
 from temporalio.client import Client
 from temporalio.service import RPCError
 
+from onceward.ledger import Ledger, waiters
 from onceward.testing.proxy import FaultProxy
 from onceward.worker.schedule import schedule_id
 from tests.support.command import ONCEWARD, onceward
@@ -155,18 +156,20 @@ class Service:
 
     async def pending_activity(self, effect_id):
         """The running workflow of an effect and its activity, once that waits to be retried."""
-        client = await self.temporal()
-        query = f"WorkflowId STARTS_WITH 'onceward-{effect_id[:32]}' AND ExecutionStatus='Running'"
+        client, ledger = await self.temporal(), Ledger(self.env["ONCEWARD_LEDGER"])
 
         async def asleep():
-            async for found in client.list_workflows(query):
-                handle = client.get_workflow_handle(found.id)
+            for driver in await ledger.read(waiters.sleepers, [effect_id]):
+                handle = client.get_workflow_handle(driver)
                 for pending in (await handle.describe()).raw_description.pending_activities:
                     if pending.HasField("next_attempt_schedule_time"):
                         return handle, pending
             return None
 
-        return await eventually(asleep)
+        try:
+            return await eventually(asleep)
+        finally:
+            await ledger.close()
 
     async def close(self, tidy=True):
         for child in self.children:
