@@ -46,11 +46,19 @@ def note(
             news = False  # A list may leave the status out.
         if ours and news and (not latest or _supersedes(stage, as_of, latest)):
             tx.emit(events.Progressed(stage, match.status, as_of or 0))
+            _report_unfollowed(tx)
             for finding in record.findings if stage is not Stage.PENDING else ():
                 if finding.open and finding.kind is FindingKind.STILL_PENDING:
                     tx.emit(events.Resolved(Signature("onceward", "it ended"), finding.number))
         if stage is Stage.FAILED:
             _fail(tx, reference, match)
+
+
+@rule("what is pending and can't be followed needs a person")
+def _report_unfollowed(tx: Transaction) -> None:
+    if tx.record.erased and tx.record.progress is Stage.PENDING:
+        detail = "it has neither succeeded nor failed, and an erased effect is not followed"
+        tx.emit(events.Found(FindingKind.STILL_PENDING, detail))
 
 
 @rule("an object is reversed once, and speaks for no other")

@@ -192,6 +192,11 @@ def pending_for_ever(*_):
     pass
 
 
+@mutant("what is pending and can't be followed needs a person", lambda p: p.finishing)
+def pending_once_pruned(*_):
+    pass
+
+
 @mutant("an old witness does not vouch for a frozen index", lambda p: p.blind == "frozen index")
 def any_witness_will_do(*_):
     return False

@@ -23,6 +23,7 @@ CAUGHT_BY = {
     "two_effects_share_an_object": 8,
     "a_shared_object_goes_unreported": 163,
     "pending_for_ever": 112,
+    "pending_once_pruned": 243748,
     "only_a_probe_follows": 456,
     "an_old_failure_is_adopted": 109,
     "a_probe_needs_no_witness": 517,
