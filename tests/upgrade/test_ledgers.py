@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import sqlite3
 import sys
 from asyncio.subprocess import PIPE
@@ -19,6 +20,7 @@ from onceward.core.model.callers import Caller, Signature
 from onceward.core.model.effects import intent_of
 from onceward.core.model.lookalikes import Alias
 from onceward.core.model.states import State
+from onceward.core.model.timeline import describe
 from onceward.core.protocol.operator_actions import Verb
 from onceward.ledger import Ledger, facts, history, schema, search
 from onceward.ledger.migrations.versions import r0004_lookalikes
@@ -119,6 +121,21 @@ async def test_it_opens_whole(engine, recorded):
     assert await engine.ledger.read(history.drifted, None) == (len(recorded), [])
     with pytest.raises(DBAPIError), engine.ledger.database.writing() as (connection, _):
         connection.exec_driver_sql("DELETE FROM onceward_events")
+
+
+async def test_its_timelines_read_as_that_release_showed_them(tmp_path):
+    url = f"sqlite:///{tmp_path}/ledger.db"
+    execute(url, (fixtures() / "format-2/sqlite.sql").read_text(encoding="utf-8"))
+    effects, shown = said_of("format-2", "sqlite"), {}
+    async with Ledger(url) as ledger:
+        for name, effect in effects.items():
+            lines = map(describe, (await ledger.history(effect["effect_id"])).entries)
+            shown[name] = [[line.title, *line.details] for line in lines]
+
+    def words(timelines):
+        return {name: re.findall(r"\w+", str(lines).lower()) for name, lines in timelines.items()}
+
+    assert words(shown) == words(said_of("format-2", "sqlite-timelines"))
 
 
 @using(*dumps("*"))
