@@ -29,7 +29,7 @@ from onceward.ledger.watermarks import KnownWatermarks
 # An owner normally acts within this time, so the reconciler need not look sooner.
 RECONCILER_GRACE = 2.0
 RECONCILER_GRACE_HELD = 6.0
-"""For what an outage holds, whose driver starts later."""
+"""For held effects, which wait for company before their shared driver starts."""
 _PLAIN = ReadSet()
 _URGENT = frozenset([*get_args(events.Action), events.Notified])
 
@@ -75,7 +75,7 @@ class Linked(Exception):
 class _Effect(Struct):
     record: Record
     number: int
-    row: reads.EffectRow | None = None
+    row: reads.StoredEffect | None = None
     """As it was read, if it was there."""
     tombstone: tuple[Sequence[Any], Entry] | None = None
     """Its row and its one event, if it is pruned."""
@@ -155,7 +155,7 @@ class Batch:
         return [(each.record, each.entries) for each in self._effects.values() if each.entries]
 
     def _read_effects(
-        self, expected: Mapping[str, Record], claims: Mapping[str, Claim], found: reads.Found
+        self, expected: Mapping[str, Record], claims: Mapping[str, Claim], found: reads.Result
     ) -> dict[str, _Effect]:
         stored = {row.effect_id: row for row in found.effects}
         unknown = [it for it in found.effects if not _is_current(claims.get(it.effect_id), it)]
@@ -176,7 +176,7 @@ class Batch:
             effects[id_] = effect
         return effects
 
-    def _records(self, listed: Sequence[reads.EffectRow]) -> dict[str, Record]:
+    def _records(self, listed: Sequence[reads.StoredEffect]) -> dict[str, Record]:
         records = rows.records(self._connection, listed)
         for row in listed:  # Without its claim, an effect would look unsent.
             if row.effect_id not in records or records[row.effect_id].version != row.version:
@@ -223,15 +223,13 @@ class Batch:
 
     def _bodies(self, effect: _Effect, write: Write, tx: Transaction) -> dict[str, str]:
         """What to store of the payloads that a change has added."""
-        new = tx.payloads
-        if effect.bodies or effect.new_bodies or not tx.entries:
-            new = {
-                digest: text
-                for digest, text in new.items()
-                if is_late(effect.bodies.get(digest, LATE))
-                and is_late(effect.new_bodies.get(digest, LATE))
-                and (tx.entries or digest in effect.bodies)
-            }
+        new = {
+            digest: text
+            for digest, text in tx.payloads.items()
+            if is_late(effect.bodies.get(digest, LATE))
+            and is_late(effect.new_bodies.get(digest, LATE))
+            and (tx.entries or digest in effect.bodies)
+        }
         if not (new and (self._codec.of_worker or (self._codec.present and tx.salt))):
             return new
         encoded = write.memo.encoded
@@ -322,7 +320,7 @@ class Batch:
 
 
 @rule("a claim's record serves only while nothing has followed the claim")
-def _is_current(claim: Claim | None, row: reads.EffectRow) -> bool:
+def _is_current(claim: Claim | None, row: reads.StoredEffect) -> bool:
     """The version alone would not do: after a restore, another claim may have the same one."""
     return (
         claim is not None

@@ -89,7 +89,7 @@ class Database(ABC):
     ) -> Found:
         """Run a query in which `{wanted}` stands for a membership test."""
         test = self.one_of("bigint" if wanted and isinstance(wanted[0], int) else "text")
-        return self.execute(connection, query.format(wanted=test), _json(wanted))
+        return self.execute(connection, query.format(wanted=test), json_text(wanted))
 
     @staticmethod
     @abstractmethod
@@ -382,7 +382,7 @@ class PostgreSQL(Database):
         hashes = (hashlib.blake2b(name.encode(), digest_size=8).digest() for name in names)
         keys = sorted({int.from_bytes(value, signed=True) for value in hashes})
         located = self._located
-        [(now, _, server)] = self.execute(connection, self._LOCK, _json(keys), self.schema)
+        [(now, _, server)] = self.execute(connection, self._LOCK, json_text(keys), self.schema)
         if not located:  # Only now, since whoever held the lock may have created it.
             self._find(connection)
         # Behind a pooler no connection need break when the server changes.
@@ -412,7 +412,7 @@ class PostgreSQL(Database):
             for table, rows, suffix in given
         )
         beside = ", ".join(f"also_{number} AS ({sql})" for number, sql in enumerate(others))
-        parameters = [_json(each.rows) for each in (*given[1:], given[0])]
+        parameters = [json_text(each.rows) for each in (*given[1:], given[0])]
         sql = f"WITH {beside} {first}" if beside else first
         count = self._execute(connection, sql, parameters)[1]
         return count if inserts[0].rows else 0
@@ -477,5 +477,5 @@ def database_at(address: str, schema: str | None = None) -> Database:
             raise ConfigError("the ledger's address must be sqlite:///FILE or postgresql://HOST/DB")
 
 
-def _json(value: object) -> str:
+def json_text(value: object) -> str:
     return msgspec.json.encode(value).decode()

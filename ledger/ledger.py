@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import partial
@@ -82,12 +82,7 @@ class Ledger:
         await self.run(schema.register, types)
         self._declared |= {it.name: it for it in types}
         memo = Memo()
-        while True:
-            try:
-                return await self.run(recount.register, types, self.codec, memo)
-            except Needed as error:
-                needed = error
-            await self._supply(needed, memo)
+        await self._supplied(partial(self.run, recount.register, types, self.codec, memo), memo)
 
     async def close(self) -> None:
         if self._committer:
@@ -124,13 +119,8 @@ class Ledger:
         write = Write(effect_id, change, read_set)
         if read_set.intent and self.codec.of_worker:  # It spares a new effect a second run.
             await self.codec.supply(Needed(encode=[read_set.intent.payload]), write.memo)
-        while True:
-            try:
-                result: T = await self._enqueue(write)
-                return result
-            except Needed as error:
-                needed = error
-            await self._supply(needed, write.memo)
+        result: T = await self._supplied(partial(self._enqueue, write), write.memo)
+        return result
 
     def _enqueue(self, write: Write) -> asyncio.Future[Any]:
         future = asyncio.get_running_loop().create_future()
@@ -139,10 +129,16 @@ class Ledger:
             self._committer = asyncio.create_task(self._commit_queue())
         return future
 
-    async def _supply(self, needed: Needed, memo: Memo) -> None:
-        if needed.salt_of:
-            memo.salt = await self.salt(needed.salt_of)
-        await self.codec.supply(needed, memo)
+    async def _supplied(self, attempt: Callable[[], Awaitable[T]], memo: Memo) -> T:
+        """A transaction can't wait for the codec, so it says what it needs, and runs again."""
+        while True:
+            try:
+                return await attempt()
+            except Needed as error:
+                needed = error
+            if needed.salt_of:
+                memo.salt = await self.salt(needed.salt_of)
+            await self.codec.supply(needed, memo)
 
     async def salt(self, effect_type: str, *, cover: bool = False) -> str:
         """Empty unless a codec covers the type. A worker's does from now on, or any to `cover`."""

@@ -8,10 +8,10 @@ import msgspec
 from sqlalchemy import Connection
 
 from onceward.ledger import controls, tombstones
-from onceward.ledger.database import Database
+from onceward.ledger.database import Database, json_text
 
 
-class EffectRow(NamedTuple):
+class StoredEffect(NamedTuple):
     number: int
     effect_id: str
     version: int
@@ -26,10 +26,10 @@ class Wanted(NamedTuple):
     controls: Collection[str]
 
 
-class Found(msgspec.Struct, array_like=True):
+class Result(msgspec.Struct, array_like=True):
     """Of what is rare, it says only how many there are."""
 
-    effects: list[EffectRow]
+    effects: list[StoredEffect]
     facts: list[tuple[str, str]]
     salts: list[tuple[str, str]]
     schema: str | None
@@ -40,14 +40,14 @@ class Found(msgspec.Struct, array_like=True):
     """One for each of the effects that has no row."""
 
 
-_DECODER = msgspec.json.Decoder(Found)
+_DECODER = msgspec.json.Decoder(Result)
 
 
 def read(
     database: Database, connection: Connection, effect_ids: Collection[str], wanted: Wanted
-) -> Found:
+) -> Result:
     shorts = [tombstones.short(it) for it in effect_ids if tombstones.is_id(it)]
-    lists = (msgspec.json.encode([*it]).decode() for it in (effect_ids, *wanted, shorts))
+    lists = (json_text([*it]) for it in (effect_ids, *wanted, shorts))
     ids, facts, keys, names, short = lists
     [(text,)] = database.execute(
         connection, _query(type(database)), ids, facts, short, keys, names, len(effect_ids)

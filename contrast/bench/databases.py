@@ -4,18 +4,14 @@ import asyncio
 import re
 import resource
 import signal
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import Any
 
+from onceward.contrast.bench.costs import Costs
 from onceward.contrast.bench.flows import Many, One
 from onceward.contrast.bench.ratios import engine_side
-from onceward.contrast.bench.rig import rate, start_worker
+from onceward.contrast.bench.rig import own_postgres, rate, start_worker
 from onceward.contrast.stage import Stage
 from onceward.ledger import Ledger, ageing
 from onceward.local.postgres import Postgres
-
-Costs = dict[str, Any]
 
 _LOGGED = re.compile(r"LOG: +(statement|execute [^:]*):")
 
@@ -28,7 +24,7 @@ async def statements(stage: Stage, quick: bool) -> Costs:
             run.clear()
             await rate(stage, side, 1)
             on_sqlite = len(run)
-    async with _postgres() as postgres:
+    async with own_postgres() as postgres:
         url = f"{postgres.new_database()}?options=-clog_statement%3Dall"
         async with engine_side(stage, url) as side:
             await rate(stage, side, 1)
@@ -49,7 +45,7 @@ async def primary(stage: Stage, quick: bool) -> Costs:
         ("one to a workflow", One, 1500, 1, 8),
     ):
         for count in (1, 4):
-            async with _postgres() as postgres:
+            async with own_postgres() as postgres:
                 url, queue = postgres.new_database(), stage.queue("bench")
                 async with Ledger(url):
                     await _stop(postgres)  # So that creating the ledger does not count.
@@ -72,12 +68,3 @@ async def _stop(postgres: Postgres) -> float:
     await postgres.child.exited()
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-
-
-@asynccontextmanager
-async def _postgres() -> AsyncIterator[Postgres]:
-    postgres = await Postgres().start()
-    try:
-        yield postgres
-    finally:
-        await postgres.remove()

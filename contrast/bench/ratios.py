@@ -20,6 +20,7 @@ from onceward.contrast.bench.rig import (
     compare,
     each,
     fill,
+    own_postgres,
     rate,
     start_worker,
 )
@@ -31,7 +32,6 @@ from onceward.core.model.events import Answered
 from onceward.core.model.limits import Budget
 from onceward.destinations._http.wire import Wire
 from onceward.ledger import Ledger, ageing, search
-from onceward.local.postgres import Postgres
 from onceward.local.processes import free_port
 
 Comparison = dict[str, Any]
@@ -153,8 +153,7 @@ async def aged(stage: Stage, quick: bool) -> Comparison:
 
 
 async def aged_postgresql(stage: Stage, quick: bool) -> Comparison:
-    postgres = await Postgres().start()
-    stage.stack.push_async_callback(postgres.remove)
+    postgres = await stage.stack.enter_async_context(own_postgres())
     return await _aged(stage, quick, postgres.new_database(), postgres.new_database())
 
 
@@ -162,8 +161,8 @@ async def dbos(stage: Stage, quick: bool) -> Comparison:
     """DBOS, with one workflow of one step for each effect."""
     from dbos import DBOS
 
-    postgres, plain = await Postgres().start(), Unprotected(stage.reference.url)
-    stage.stack.push_async_callback(postgres.remove)
+    postgres = await stage.stack.enter_async_context(own_postgres())
+    plain = Unprotected(stage.reference.url)
     stage.stack.push_async_callback(plain.wire.close)
     worker, database = await start_worker(stage, postgres.new_database()), postgres.new_database()
     DBOS(config={"name": "bench", "system_database_url": database, "log_level": "ERROR"})

@@ -3,7 +3,8 @@
 import asyncio
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from decimal import Decimal
 from statistics import median
@@ -18,6 +19,7 @@ from onceward.contrast.stage import Stage
 from onceward.core.model.callers import Caller
 from onceward.core.model.effects import intent_of
 from onceward.ledger import Ledger, ageing
+from onceward.local.postgres import Postgres
 from onceward.local.processes import Child
 from onceward.testing.memory import Cue, MemoryDestination
 
@@ -139,3 +141,12 @@ async def fill(url: str, count: int) -> None:
     for first in range(len(_MODELS) + 1, count + 1, _STEP):
         await engine.ledger.run(ageing.copy, first, min(first + _STEP - 1, count))
     await engine.close()
+
+
+@asynccontextmanager
+async def own_postgres() -> AsyncIterator[Postgres]:
+    postgres = await Postgres().start()
+    try:
+        yield postgres
+    finally:
+        await postgres.remove()
