@@ -82,7 +82,7 @@ class FaultProxy:
         self._upstream, self._address = str(URL(upstream).origin()), (host, port)
         self._fired: Counter[Fault] = Counter()
         self._changed = asyncio.Event()
-        self._never = asyncio.Event()  # It keeps a held request's task from being collected.
+        self._closed = asyncio.Event()
 
     async def __aenter__(self) -> Self:
         # No connection is kept, since aiohttp repeats a request that meets a stale one.
@@ -99,6 +99,7 @@ class FaultProxy:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        self._closed.set()  # The server would not end a held request whose sender has gone.
         await self._server.cleanup()
         await self._http.close()
 
@@ -155,7 +156,7 @@ class FaultProxy:
         if fault.action in (Action.REFUSE, Action.MISREPORT):
             return web.Response(status=fault.status, headers=fault.headers, body=fault.body)
         if fault.action in (Action.HOLD, Action.HOLD_REPLY):
-            await self._never.wait()
+            await self._closed.wait()
         if reply is None or fault.action not in (Action.PASS, Action.DELAY):
             request.protocol.force_close()
         return web.Response() if reply is None else reply
