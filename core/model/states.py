@@ -97,7 +97,7 @@ class FindingKind(StrEnum):
     ORPHANED = "ORPHANED"
     """A sweep found an object that the ledger doesn't know."""
     STILL_PENDING = "STILL_PENDING"
-    """It had neither succeeded nor failed when `follow_for` ended."""
+    """It had neither succeeded nor failed when `follow_for` ended, or when it was erased."""
     CONTRADICTED = "CONTRADICTED"
     """It exists after all, although it was held to be absent, or to be another effect's."""
     FAILED_LATER = "FAILED_LATER"

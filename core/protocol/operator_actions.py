@@ -12,8 +12,8 @@ from onceward.core.model.effects import Intent
 from onceward.core.model.identity import Subject
 from onceward.core.model.principals import maker_of
 from onceward.core.model.record import Ending, Nobody, Record, Service, Workflow
-from onceward.core.model.states import APPROVABLE, Attention, FindingKind, Hold, State
-from onceward.core.protocol import gate, objects, restore
+from onceward.core.model.states import APPROVABLE, Attention, FindingKind, Hold, Stage, State
+from onceward.core.protocol import gate, objects, progress, restore
 from onceward.core.protocol.transaction import Transaction
 from onceward.core.rules import rule
 
@@ -125,7 +125,9 @@ def legal(record: Record) -> list[Verb]:
         and (record.pruned or not record.erased),
         Verb.ACCEPT: has_finding,
         Verb.COMPENSATE: has_finding,
-        Verb.ERASE: at_rest(record) and not has_finding and stored,
+        Verb.ERASE: at_rest(record)
+        and stored
+        and not (has_finding or progress.is_unreported(record)),
     }
     return [verb for verb, possible in allowed.items() if possible]
 
@@ -156,6 +158,7 @@ def check(record: Record, verb: Verb, seen: int | None) -> None:
     if verb is not Verb.CANCEL and verb not in legal(record):
         possible = ", ".join(legal(record)) or "nothing"
         state = f"{record.state or 'not accepted'}{', and pruned' * record.pruned}"
+        state += ", and still pending at its destination" * (record.progress is Stage.PENDING)
         raise ActionRefused(f"Can't {verb} this: it is {state}. Possible: {possible}.")
 
 

@@ -15,6 +15,8 @@ from onceward.core.rules import rule
 # Seconds between probes: the least, how they grow with the object's age, and the most.
 _PENDING = (1.0, 0.5, 6 * 3600.0)
 _SUCCEEDED = (60.0, 3.0, 3 * 86400.0)
+# A tombstone keeps no progress, but nothing pending is pruned.
+_BEFORE_PRUNING = events.Progressed(Stage.SUCCEEDED, None, 0)
 
 
 def begin(tx: Transaction, declared: Declaration) -> None:
@@ -36,7 +38,7 @@ def note(
     for match in matches:
         stage = progress.stage(match.status)
         proof = record.proof
-        latest = record.generation.progress
+        latest = record.generation.progress or (_BEFORE_PRUNING if record.pruned else None)
         reference = match.reference or record.reference
         if not (proof and _stands(record, reference, match.id)):
             continue
@@ -46,19 +48,11 @@ def note(
             news = False  # A list may leave the status out.
         if ours and news and (not latest or _supersedes(stage, as_of, latest)):
             tx.emit(events.Progressed(stage, match.status, as_of or 0))
-            _report_unfollowed(tx)
             for finding in record.findings if stage is not Stage.PENDING else ():
                 if finding.open and finding.kind is FindingKind.STILL_PENDING:
                     tx.emit(events.Resolved(Signature("onceward", "it ended"), finding.number))
         if stage is Stage.FAILED:
             _fail(tx, reference, match)
-
-
-@rule("what is pending and can't be followed needs a person")
-def _report_unfollowed(tx: Transaction) -> None:
-    if tx.record.erased and tx.record.progress is Stage.PENDING:
-        detail = "it has neither succeeded nor failed, and an erased effect is not followed"
-        tx.emit(events.Found(FindingKind.STILL_PENDING, detail))
 
 
 @rule("an object is reversed once, and speaks for no other")
@@ -106,6 +100,21 @@ def report_overdue(tx: Transaction, declared: Declaration) -> None:
     if looked >= end and not outcome:
         detail = "it has neither succeeded nor failed, and follow_for has ended"
         tx.emit(events.Found(FindingKind.STILL_PENDING, detail))
+
+
+@rule("what is pending and can't be followed needs a person")
+def report_unfollowed(tx: Transaction) -> None:
+    if tx.record.erased and is_unreported(tx.record):
+        detail = "it has neither succeeded nor failed, and an erased effect is not followed"
+        tx.emit(events.Found(FindingKind.STILL_PENDING, detail))
+
+
+def is_unreported(record: Record) -> bool:
+    """It is pending, and no person has been told so."""
+    since = record.proof.at if record.proof else 0
+    return record.progress is Stage.PENDING and not any(
+        it.kind is FindingKind.STILL_PENDING and it.at >= since for it in record.findings
+    )
 
 
 def ends_at(record: Record, declared: Declaration) -> float | None:

@@ -231,6 +231,7 @@ def _begin(tx: Transaction, route: Route) -> Route:
         _lapse(tx, route.effect_type)
     progress.begin(tx, route.declaration)
     progress.report_overdue(tx, route.declaration)
+    progress.report_unfollowed(tx)
     return route
 
 

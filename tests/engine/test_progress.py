@@ -8,14 +8,15 @@ from aiohttp import web
 
 from onceward import ConfigError, FunctionDestination, Match, Progress, State
 from onceward.activities.routes import Routes
+from onceward.core.errors import ActionRefused
 from onceward.core.model.answers import Ok
 from onceward.core.model.identity import reference_of
 from onceward.core.protocol import evidence, transitions
 from onceward.core.protocol.operator_actions import Verb
 from onceward.ledger.migrations.versions import r0003_workflows
-from onceward.worker import notices
+from onceward.worker import notices, pruning
 from tests.support.counter import FIRST, counter_in, migrate_again
-from tests.support.pad import Refund
+from tests.support.pad import ANA, Refund
 from tests.support.shop import open_shop, selling
 
 PROGRESS = Progress("status", succeeded=["paid"], failed=["failed"], follow_for="30d")
@@ -209,6 +210,49 @@ async def test_what_is_still_pending_at_the_end_needs_a_person(job, vanishes):
     await counter.act(Verb.PROBE)
     assert (await reconcile(counter, 0)).outcome.progress == "succeeded"
     assert (await counter.record()).attention is None
+
+
+async def test_what_is_pending_is_erased_only_once_a_person_has_accepted_that(job):
+    counter, _ = job
+    with pytest.raises(ActionRefused, match="still pending"):
+        await counter.act(Verb.ERASE)
+    await reconcile(counter, 2 * 86400)
+    await counter.act(Verb.ACCEPT)
+    await counter.act(Verb.ERASE)
+    await reconcile(counter, 60)
+    record = await counter.record()
+    assert (record.erased, record.attention) == (True, None)
+
+
+async def test_what_was_erased_before_its_progress_was_known_needs_a_person(tmp_path):
+    bank = Bank(probes=False)
+    bank.loses_replies = True
+    async with counter_in(tmp_path, bank.destination) as counter:
+        await counter.run(FIRST)
+        await counter.act(Verb.MARK_DONE)
+        await counter.act(Verb.ERASE)
+        await reconcile(counter, 60)
+        assert [it.kind for it in (await counter.record()).findings] == ["STILL_PENDING"]
+
+
+@pytest.mark.parametrize(
+    ("status", "findings"), [("pending", []), (None, []), ("failed", ["FAILED_LATER"])]
+)
+async def test_a_late_webhook_is_news_to_a_tombstone_only_if_it_failed(tmp_path, status, findings):
+    async with counter_in(tmp_path, Bank(probes=False, first="paid").destination) as counter:
+        reference = (await counter.run(FIRST)).receipt.reference
+        for order in "ABCDE":  # The latest are kept as witnesses.
+            counter.now += 10
+            await counter.other(order)
+        counter.now += 40 * 86400
+        with counter.database.writing() as (connection, _):  # As the reconciler leaves it.
+            connection.exec_driver_sql("UPDATE onceward_effects SET visit_at = NULL")
+        assert [it async for it in pruning.pages(counter.ledger, 1, ANA)] == [(1, 5)]
+        await notices.record(counter.engine, reference, "bank", Match("re_0", status=status))
+        await reconcile(counter, 60)
+        record = await counter.record()
+        assert [it.kind for it in record.findings] == findings
+        assert record.progress != "pending"
 
 
 @pytest.mark.parametrize(("status", "visited"), [("pending", True), ("paid", False)])
