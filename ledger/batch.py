@@ -155,7 +155,7 @@ class Batch:
         return [(each.record, each.entries) for each in self._effects.values() if each.entries]
 
     def _read_effects(
-        self, expected: Mapping[str, Record], claims: Mapping[str, Claim], found: reads.Result
+        self, expected: Mapping[str, Record], claims: Mapping[str, Claim], found: reads.LedgerState
     ) -> dict[str, _Effect]:
         stored = {row.effect_id: row for row in found.effects}
         unknown = [it for it in found.effects if not _is_current(claims.get(it.effect_id), it)]

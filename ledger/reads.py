@@ -26,7 +26,7 @@ class Wanted(NamedTuple):
     controls: Collection[str]
 
 
-class Result(msgspec.Struct, array_like=True):
+class LedgerState(msgspec.Struct, array_like=True):
     """Of what is rare, it says only how many there are."""
 
     effects: list[StoredEffect]
@@ -40,12 +40,12 @@ class Result(msgspec.Struct, array_like=True):
     """One for each of the effects that has no row."""
 
 
-_DECODER = msgspec.json.Decoder(Result)
+_DECODER = msgspec.json.Decoder(LedgerState)
 
 
 def read(
     database: Database, connection: Connection, effect_ids: Collection[str], wanted: Wanted
-) -> Result:
+) -> LedgerState:
     shorts = [tombstones.short(it) for it in effect_ids if tombstones.is_id(it)]
     lists = (json_text([*it]) for it in (effect_ids, *wanted, shorts))
     ids, facts, keys, names, short = lists

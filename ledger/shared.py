@@ -141,7 +141,7 @@ class Shared:
         known: KnownWatermarks,
         codec: Codec,
         needs: Needs,
-        found: reads.Result,
+        found: reads.LedgerState,
         payloads: Mapping[str, str],
     ) -> None:
         """`payloads` has the fields that stand, by effect id."""
@@ -161,7 +161,7 @@ class Shared:
         self._moved: set[str] = set()
         self._read(needs, found, payloads)
 
-    def _read(self, needs: Needs, found: reads.Result, payloads: Mapping[str, str]) -> None:
+    def _read(self, needs: Needs, found: reads.LedgerState, payloads: Mapping[str, str]) -> None:
         database, connection, known = self._database, self._connection, needs.watermarks
         work, held, names = needs.work, dict(found.facts), [*needs.wanted.controls]
         # A change that writes nothing meets no trigger, and would answer from stale rows.
